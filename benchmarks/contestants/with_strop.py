@@ -1,0 +1,51 @@
+import time
+from typing import Any
+
+import strop
+from job import Job
+from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, reward_by_position
+
+
+def generate(job: Job) -> tuple[int, float]:
+    engine = strop.load(job.model, dtype=job.dtype, device="cpu")
+    engine.generate(["Warm up."], n=job.workload.samples, max_new_tokens=8)
+    engine.update_weights()  # empties the prefix cache
+    start = time.perf_counter()
+    groups = engine.generate(
+        job.prompts, n=job.workload.samples, max_new_tokens=job.workload.max_new_tokens, seed=0
+    )
+    seconds = time.perf_counter() - start
+    return sum(len(sample.token_ids) for group in groups for sample in group), seconds
+
+
+def sft(job: Job) -> tuple[int, float]:
+    return job.timed_sft_tokens(), _train(job, stage="sft", dataset=job.prompt_completion_rows)[1]
+
+
+def grpo(job: Job) -> tuple[int, float]:
+    return _train(
+        job,
+        stage="grpo",
+        dataset=[{"prompt": prompt} for prompt in job.prompts],
+        reward_funcs=reward_by_position,
+        num_generations=job.workload.samples,
+        max_completion_length=job.workload.max_new_tokens,
+    )
+
+
+def _train(job: Job, **options: Any) -> tuple[int, float]:
+    run = strop.train(
+        model=job.model,
+        dtype=job.dtype,
+        device="cpu",
+        output_dir=f"{job.scratch}/run",
+        batch_size=job.workload.rows,
+        max_steps=job.workload.steps,
+        shuffle=False,
+        lora_rank=LORA_RANK,
+        lora_alpha=LORA_ALPHA,
+        learning_rate=LEARNING_RATE,
+        **options,
+    )
+    timed = run.metrics[job.workload.warmup_steps :]
+    return sum(step["tokens"] for step in timed), sum(step["seconds"] for step in timed)

@@ -1,0 +1,28 @@
+import time
+
+import torch
+from job import Job
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def generate(job: Job) -> tuple[int, float]:
+    """Transformers is not asked for log-probs, which spares it some work."""
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype)
+    model.generate(**tokenizer(["Warm up."], return_tensors="pt"), max_new_tokens=8)
+    start = time.perf_counter()
+    inputs = tokenizer.apply_chat_template(
+        job.prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    output = model.generate(
+        **inputs,
+        do_sample=True,
+        top_k=0,
+        num_return_sequences=job.workload.samples,
+        max_new_tokens=job.workload.max_new_tokens,
+    )
+    seconds = time.perf_counter() - start
+    ended = output[:, inputs["input_ids"].shape[1] :] == tokenizer.eos_token_id
+    before_end = ended.cumsum(1) == 0
+    return int(before_end.sum() + ended.any(1).sum()), seconds

@@ -1,0 +1,51 @@
+"""Runs one contestant on one workload, inside that contestant's environment."""
+
+import importlib
+import json
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from workloads import WORKLOADS, Messages, Workload, conversations
+
+
+@dataclass(frozen=True)
+class Job:
+    contestant: str
+    workload_name: str
+    model: str
+    data: str
+    dtype: str
+    scratch: str
+
+    @property
+    def workload(self) -> Workload:
+        return WORKLOADS[self.workload_name]
+
+    @cached_property
+    def conversations(self) -> list[Messages]:
+        return conversations(self.workload, Path(self.data))
+
+    @property
+    def prompts(self) -> list[Messages]:
+        return [messages[:-1] for messages in self.conversations]
+
+    @property
+    def prompt_completion_rows(self) -> list[dict[str, Messages]]:
+        return [{"prompt": turns[:-1], "completion": turns[-1:]} for turns in self.conversations]
+
+    def timed_sft_tokens(self) -> int:
+        """The whole length of every row of the timed steps, without padding."""
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(self.model)
+        timed = self.conversations[self.workload.rows * self.workload.warmup_steps :]
+        return sum(map(len, tokenizer.apply_chat_template(timed, return_dict=False)))
+
+
+if __name__ == "__main__":
+    job = Job(**json.loads(sys.argv[1]))
+    module = importlib.import_module(f"contestants.with_{job.contestant.split('-')[0]}")
+    tokens, seconds = getattr(module, job.workload.kind)(job)
+    Path(job.scratch, "result.json").write_text(json.dumps({"tokens": tokens, "seconds": seconds}))

@@ -1,0 +1,59 @@
+"""The work that every contestant is given. Standard library only: each environment imports it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+SYSTEM = "Solve the problem step by step, and end with a line of the form: #### number"
+LORA_RANK = 16
+LORA_ALPHA = 32
+LEARNING_RATE = 1e-5
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: str
+    peers: tuple[str, ...]
+    rows: int = 8
+    samples: int = 8
+    max_new_tokens: int = 256
+    worked_examples: int = 0
+    warmup_steps: int = 0
+    timed_steps: int = 1
+
+    @property
+    def steps(self) -> int:
+        return self.warmup_steps + self.timed_steps
+
+
+WORKLOADS = {
+    "rollout": Workload("generate", ("vllm", "transformers")),
+    "rollout-few-shot": Workload("generate", ("vllm",), worked_examples=4),
+    "single": Workload("generate", ("vllm", "transformers"), rows=1, samples=1),
+    "sft": Workload("sft", ("trl", "swift"), rows=16, warmup_steps=1, timed_steps=3),
+    "grpo": Workload("grpo", ("trl", "trl-vllm")),
+    "grpo-few-shot": Workload("grpo", ("trl",), max_new_tokens=128, worked_examples=4),
+}
+
+
+def conversations(workload: Workload, data: Path) -> list[Messages]:
+    """One conversation per row, ending with its answer. Worked examples come from the file's end."""
+    rows = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines() if line]
+
+    def exchange(row: dict[str, str]) -> Messages:
+        return [
+            {"role": "user", "content": row["question"]},
+            {"role": "assistant", "content": row["answer"]},
+        ]
+
+    opening = [{"role": "system", "content": SYSTEM}]
+    for row in rows[len(rows) - workload.worked_examples :]:
+        opening += exchange(row)
+    return [opening + exchange(row) for row in rows[: workload.rows * workload.steps]]
+
+
+def reward_by_position(completions: list[object], **_: object) -> list[float]:
+    """Differs within every group of 8 and never equals its mean, so no sample can be skipped."""
+    return [float(index % 8) for index in range(len(completions))]

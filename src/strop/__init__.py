@@ -1,0 +1,32 @@
+"""Fast post-training for language models. Importing this package does not import torch."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from strop.errors import StropError
+
+if TYPE_CHECKING:
+    from strop.engine import Engine
+    from strop.runs.folder import Run
+
+__all__ = ["StropError", "load", "train"]
+
+
+def train(config: str | PathLike[str] | None = None, /, **options: Any) -> Run:
+    """Trains a model. Keywords are the options of `strop train`, and override the YAML `config`."""
+    from strop.options import TrainOptions, parse_options
+    from strop.training import run_training
+
+    return run_training(parse_options(TrainOptions, options, config))
+
+
+def load(model: str | PathLike[str], **options: Any) -> Engine:
+    """An engine for a hub name, a model folder, an adapter folder or a run folder."""
+    from strop.options import EngineOptions, parse_options
+
+    parsed = parse_options(EngineOptions, {"model": model, **options})
+    from strop.engine import load_engine
+
+    return load_engine(parsed)

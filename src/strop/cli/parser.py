@@ -1,0 +1,114 @@
+"""Flags and help, derived from the option schema. Values stay text: the schema checks them."""
+
+import argparse
+import inspect
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from strop.errors import StropError, suggestion
+from strop.options.base import Options
+from strop.options.parsing import unknown_option
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    schema: type[Options]
+    switches: dict[str, str] = field(default_factory=dict)  # flags that are not options
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    config: Path | None
+    options: dict[str, Any]
+    switches: set[str]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StropError(f"{message}. See `{self.prog} --help`.")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # slow to import
+
+        print(f"strop {version('strop')}")
+        parser.exit()
+
+
+def parse_command(commands: dict[str, Command], arguments: list[str]) -> Call:
+    parser = _Parser(prog="strop", description="Fast post-training for language models.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in commands.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=command.summary,
+            description=f"{command.summary} Flags take _ or -, and override the config.",
+            usage=f"strop {name} [CONFIG] [--option value ...]",
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        _add_flags(subparser, command)
+
+    arguments = [_with_underscores(argument) for argument in arguments] or ["--help"]
+    if not arguments[0].startswith("-") and arguments[0] not in commands:
+        raise StropError(f"Unknown command '{arguments[0]}'.{suggestion(arguments[0], commands)}")
+    namespace, unknown = parser.parse_known_args(arguments)
+    values = vars(namespace)
+    name = values.pop("command")
+    if flags := [argument for argument in unknown if argument.startswith("-")]:
+        raise StropError(unknown_option(flags[0].lstrip("-").split("=")[0], commands[name].schema))
+    if unknown:
+        raise StropError(f"Unexpected argument '{unknown[0]}'. Quote values that have spaces.")
+    switches = {switch for switch in commands[name].switches if values.pop(switch, False)}
+    config = values.pop("config", None)
+    return Call(name, Path(config) if config else None, values, switches)
+
+
+def _with_underscores(argument: str) -> str:
+    flag, equals, value = argument.partition("=")
+    if not flag.startswith("--") or " " in flag:
+        return argument
+    return f"--{flag[2:].replace('-', '_')}{equals}{value}"
+
+
+def _add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="A YAML file of options.")
+    for switch, description in command.switches.items():
+        parser.add_argument(f"--{switch}", action="store_true", help=description)
+    for title, names in option_groups(command.schema):
+        group = parser.add_argument_group(title)
+        for name in names:
+            info = command.schema.model_fields[name]
+            group.add_argument(f"--{name}", help=_help(info).replace("%", "%%"), **_shape(info))
+
+
+def option_groups(schema: type[Options]) -> list[tuple[str, list[str]]]:
+    """Options by the class that declares them, under the first line of its docstring."""
+    classes = [cls for cls in reversed(schema.__mro__) if issubclass(cls, Options)]
+    groups = [(cls.__doc__ or "", list(inspect.get_annotations(cls))) for cls in classes]
+    return [(title.splitlines()[0], names) for title, names in groups if names]
+
+
+def _shape(info: FieldInfo) -> dict[str, Any]:
+    kinds = {info.annotation, *get_args(info.annotation)}
+    if bool in kinds:
+        return {"nargs": "?", "const": True, "metavar": "true|false"}
+    if get_origin(info.annotation) is list:
+        return {"nargs": "+", "action": "extend", "metavar": "X"}
+    return {"metavar": "X"}
+
+
+def _help(info: FieldInfo) -> str:
+    text = info.description or ""
+    if get_origin(info.annotation) is Literal:
+        text += f" One of: {', '.join(get_args(info.annotation))}."
+    if info.is_required():
+        return f"{text} Required."
+    return text if info.default in (None, [], {}) else f"{text} Default: {info.default}."

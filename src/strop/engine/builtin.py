@@ -1,0 +1,95 @@
+"""Continuous batching over a paged KV cache, on the trainer's own weights."""
+
+import torch
+
+from strop.engine.pages import pages_for
+from strop.engine.protocol import Engine
+from strop.engine.runner import Runner
+from strop.engine.sampler import sample_next
+from strop.engine.scheduler import Scheduler
+from strop.engine.sequence import Sequence
+from strop.errors import StropError
+from strop.kernels.layouts import PAGE
+from strop.model import Model
+from strop.model.hardware import free_memory
+from strop.options import EngineOptions
+
+CACHE_SHARE = {"cuda": 0.7, "cpu": 0.25, "mps": 0.25}  # of free memory
+
+
+class BuiltinEngine(Engine):
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        super().__init__(model, options)
+        self.runner = Runner(model)
+        self.scheduler = Scheduler(0, options.max_batch_size, options.max_step_tokens)
+        self.wake()
+
+    def update_weights(self) -> None:
+        with self._lock:
+            self.scheduler.restart(self.scheduler.pool.capacity)
+            self._version = self.model.weights.version.number
+
+    def sleep(self) -> None:
+        super().sleep()
+        self._resize_cache(0)
+
+    def wake(self) -> None:
+        super().wake()
+        if not self.scheduler.pool.capacity:
+            self._resize_cache(self._cache_pages())
+
+    def _resize_cache(self, pages: int) -> None:
+        with self._lock:
+            self.runner.allocate(pages)
+            self.scheduler.restart(pages)
+            self._version = self.model.weights.version.number
+
+    def _cache_pages(self) -> int:
+        if self.options.kv_cache_tokens:
+            return pages_for(self.options.kv_cache_tokens)
+        memory = free_memory(self.model.device) * CACHE_SHARE[self.model.device.type]
+        ever_needed = self.options.max_batch_size * pages_for(self.renderer.context_length)
+        return max(1, min(int(memory) // self.runner.page_bytes, ever_needed, 2**17))
+
+    def _start(self, groups: list[list[Sequence]]) -> None:
+        room = self.scheduler.pool.capacity * PAGE
+        longest = max((group[0].max_length for group in groups), default=0)
+        if longest > room:
+            raise StropError(
+                f"A prompt and its completion can reach {longest} tokens, but the KV cache holds "
+                f"{room}. Ask for fewer new tokens, or raise kv_cache_tokens."
+            )
+        for group in groups:
+            self.scheduler.add(group)
+
+    def _cancel(self, sequences: set[Sequence]) -> None:
+        self.scheduler.cancel(sequences)
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        if self._version != self.model.weights.version.number:
+            self.update_weights()
+        try:
+            self._advance()
+        except BaseException:
+            self.update_weights()  # pages were offered for reuse, but may not have been written
+            raise
+
+    def _advance(self) -> None:
+        spans = self.scheduler.schedule()
+        if not spans:
+            return
+        ready = [i for i, span in enumerate(spans) if span.end == len(span.sequence.token_ids)]
+        logits = self.runner.logits(spans, ready or [0])
+        if not ready:
+            return
+        leaders = [spans[i].sequence for i in ready]
+        sequences = [member for leader in leaders for member in (leader, *leader.siblings)]
+        if len(sequences) > len(leaders):
+            sizes = torch.tensor([1 + len(leader.siblings) for leader in leaders])
+            logits = logits.repeat_interleave(sizes.to(logits.device), dim=0)
+        sample_next(self.model, sequences, logits)
+        forks = [self.scheduler.fork(leader) for leader in leaders if leader.siblings]
+        if copies := [copy for fork in forks for copy in fork]:
+            self.runner.copy_pages(copies)
+        self.scheduler.retire({sequence for sequence in sequences if sequence.completion})

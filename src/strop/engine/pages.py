@@ -1,0 +1,87 @@
+"""Who holds which page of the KV cache, and which pages can be reused for which prefix."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+from strop.engine.sequence import Sequence
+from strop.kernels.layouts import PAGE
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class PagePool:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._users = [0] * capacity
+        self._blank = list(reversed(range(capacity)))  # a stack, so warm memory is reused first
+        self._idle: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # no users, but still cached; oldest first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def reuse_prefix(self, sequence: Sequence) -> None:
+        """Starts a sequence on cached pages. Its last token is left out: it must give logits."""
+        for key in _keys(sequence, (len(sequence.token_ids) - 1) // PAGE):
+            if key not in self._page_of:
+                break
+            self._hold(sequence, self._page_of[key])
+        sequence.computed = len(sequence.pages) * PAGE
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Gives a sequence room for `tokens` in all, or changes nothing if there is none."""
+        missing = pages_for(tokens) - len(sequence.pages)
+        if missing > self.free:
+            return False
+        for _ in range(missing):
+            if self._blank:
+                page = self._blank.pop()
+            else:
+                page = next(iter(self._idle))
+                del self._page_of[self._key_of.pop(page)]
+            self._hold(sequence, page)
+        return True
+
+    def share_full_pages(self, source: Sequence, target: Sequence) -> None:
+        for page in source.pages[: source.computed // PAGE]:
+            self._hold(target, page)
+
+    def publish(self, sequence: Sequence, end: int) -> None:
+        """Offers for reuse the pages that computing up to `end` fills."""
+        first = sequence.computed // PAGE
+        if end // PAGE > first:
+            for key, page in zip(
+                _keys(sequence, end // PAGE)[first:], sequence.pages[first:], strict=False
+            ):
+                if key not in self._page_of:
+                    self._page_of[key], self._key_of[page] = page, key
+
+    def release(self, sequence: Sequence) -> None:
+        for page in reversed(sequence.pages):  # so that a prefix is evicted from its end
+            self._users[page] -= 1
+            if self._users[page] == 0 and page in self._key_of:
+                self._idle[page] = None
+            elif self._users[page] == 0:
+                self._blank.append(page)
+        sequence.pages, sequence.computed = [], 0
+
+    def _hold(self, sequence: Sequence, page: int) -> None:
+        self._users[page] += 1
+        self._idle.pop(page, None)
+        sequence.pages.append(page)
+
+
+def _keys(sequence: Sequence, count: int) -> list[bytes]:
+    """A key for each of the first pages, which stands for all tokens up to that page's end."""
+    keys = sequence.page_keys
+    for page in range(len(keys), count):
+        tokens = array("i", sequence.token_ids[page * PAGE : (page + 1) * PAGE]).tobytes()
+        keys.append(hashlib.blake2b((keys[-1] if keys else b"") + tokens, digest_size=16).digest())
+    return keys[:count]

@@ -1,0 +1,150 @@
+"""What every engine offers. An engine only has to start, advance and cancel sequences."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from strop.data.conversation import Message, check_messages
+from strop.engine.sequence import Completion, Request, Sequence
+from strop.errors import StropError
+from strop.model import Model
+from strop.options import EngineOptions, SamplingOptions, parse_options
+
+Prompt = str | list[Message] | list[int]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """New text for completion number `sample` of prompt number `prompt`."""
+
+    prompt: int
+    sample: int
+    text: str
+    completion: Completion | None  # set on the last delta
+
+
+class Engine(ABC):
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        self.model, self.renderer, self.options = model, model.renderer, options
+        self._lock = threading.RLock()  # calls from several threads share the batch
+        self._asleep = False
+
+    def generate(self, prompts: Iterable[Prompt], **sampling: Any) -> list[list[Completion]]:
+        """`n` completions for each prompt. The keywords are those of `SamplingOptions`.
+
+        Messages go through the chat template. Text and token ids are continued as they are.
+        """
+        return self.complete(self._requests(prompts, sampling))
+
+    def stream(self, prompts: Iterable[Prompt], **sampling: Any) -> Iterator[Delta]:
+        """Like `generate`, piece by piece. Closing the iterator cancels what is left."""
+        return self._deltas(self._sequences(self._requests(prompts, sampling), streams_text=True))
+
+    def complete(self, requests: list[Request]) -> list[list[Completion]]:
+        """Like `generate`, for requests that each have their own options and seed."""
+        groups = self._sequences(requests, streams_text=False)
+        for _ in self._run(groups):
+            pass
+        return [[s.completion for s in group if s.completion] for group in groups]
+
+    @abstractmethod
+    def update_weights(self) -> None:
+        """Drops all that came from older weights. An engine does this itself when they change."""
+
+    def sleep(self) -> None:
+        """Gives back the memory that only generating needs."""
+        self._asleep = True
+
+    def wake(self) -> None:
+        self._asleep = False
+
+    @abstractmethod
+    def _start(self, groups: list[list[Sequence]]) -> None:
+        """Queues sequences. Those in one group have the same prompt."""
+
+    @abstractmethod
+    def _step(self) -> None:
+        """Makes some progress on the queued sequences."""
+
+    @abstractmethod
+    def _cancel(self, sequences: set[Sequence]) -> None: ...
+
+    def _run(self, groups: list[list[Sequence]]) -> Iterator[None]:
+        unfinished = [sequence for group in groups for sequence in group]
+        try:
+            with self._lock:
+                self._require_awake()
+                self._start(groups)
+            while unfinished:
+                if unfinished[-1].completion:
+                    unfinished.pop()
+                    continue
+                with self._lock:
+                    self._require_awake()
+                    self._step()
+                yield
+        finally:
+            with self._lock:
+                self._cancel(set(unfinished))
+        yield  # another caller's step may have finished these
+
+    def _deltas(self, groups: list[list[Sequence]]) -> Iterator[Delta]:
+        sent = {(p, s): 0 for p, group in enumerate(groups) for s in range(len(group))}
+        for _ in self._run(groups):
+            for (prompt, sample), length in list(sent.items()):
+                sequence = groups[prompt][sample]
+                with self._lock:
+                    completion = sequence.completion
+                    text = completion.text if completion else sequence.text.settled
+                sent[prompt, sample] = max(length, len(text))
+                if completion:
+                    del sent[prompt, sample]
+                if completion or len(text) > length:
+                    yield Delta(prompt, sample, text[length:], completion)
+
+    def _require_awake(self) -> None:
+        if self._asleep:
+            raise StropError("The engine is asleep. Call wake() first.")
+
+    def _sequences(self, requests: list[Request], streams_text: bool) -> list[list[Sequence]]:
+        limit = self.renderer.context_length
+        vocabulary = self.model.network.config.get_text_config().vocab_size
+        groups, seen = [], Counter[tuple[int | None, ...]]()
+        for number, request in enumerate(requests):
+            ids, count = request.prompt_ids, request.options.n
+            if not 0 < len(ids) < limit:
+                raise StropError(
+                    f"Prompt {number} has {len(ids)} tokens; the model takes 1 to {limit - 1}."
+                )
+            if min(ids) < 0 or max(ids) >= vocabulary:
+                raise StropError(f"Prompt {number} has a token id outside 0 to {vocabulary - 1}.")
+            # A prompt that is repeated under one seed gets further samples, not the same again.
+            seen[key := (request.options.seed, *ids)] += count
+            indices = range(seen[key] - count, seen[key])
+            groups.append([Sequence(request, i, self.renderer, streams_text) for i in indices])
+        return groups
+
+    def _requests(self, prompts: Iterable[Prompt], sampling: Mapping[str, Any]) -> list[Request]:
+        options = parse_options(SamplingOptions, sampling)
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        requests = []
+        for number, prompt in enumerate(prompts):
+            try:
+                requests.append(Request(self._token_ids(prompt), options))
+            except StropError as error:
+                raise StropError(f"Prompt {number}: {error}") from None
+        return requests
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self.renderer.text_ids(prompt)
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(prompt, list | tuple):
+            raise StropError("expected text, messages or token ids. Put a single prompt in a list.")
+        if all(isinstance(token, Integral) for token in prompt):
+            return [int(token) for token in prompt]
+        return self.renderer.prompt_ids(check_messages(list(prompt)))

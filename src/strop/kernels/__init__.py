@@ -1,0 +1,32 @@
+"""The ops that models are written in. `reference.py` documents each of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from strop.kernels import reference
+from strop.kernels.reference import Matrix
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str = "reference"
+    prepare_matrix: Callable[..., Matrix] = Matrix
+    transposed_product: Callable[..., Tensor] = reference.transposed_product
+    add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = reference.add_rms_norm
+    split_and_rotate: Callable[..., tuple[Tensor, Tensor, Tensor]] = reference.split_and_rotate
+    swiglu: Callable[..., Tensor] = reference.swiglu
+    tree_attention: Callable[..., Tensor] = reference.tree_attention
+    paged_attention: Callable[..., Tensor] = reference.paged_attention
+    target_logprobs: Callable[..., tuple[Tensor, Tensor]] = reference.target_logprobs
+    sample: Callable[..., tuple[Tensor, Tensor, Tensor]] = reference.sample
+
+
+def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if device.type == "cpu" and dtype in (torch.float32, torch.bfloat16):
+        from strop.kernels.cpu import cpu_kernels
+
+        return cpu_kernels()
+    return Kernels()

@@ -1,0 +1,164 @@
+"""What the Numba kernels are written in: pointers, bf16 loads and stores, and a vectorizable exp.
+
+Inner loops use pointers, because array indexing checks for negative indices and counts references,
+and either keeps LLVM from vectorizing. bf16 travels as uint16, which NumPy and Numba know.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, overload
+from torch import Tensor
+
+Array = np.ndarray
+Pointer = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FEATURES = frozenset(get_host_cpu_features().split(","))
+
+# OpenMP shares torch's worker threads. A second pool would fight them for the cores.
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
+
+# Sums may be reordered, but NaN and infinity keep their meaning: a bad step must stay visible.
+_SETTINGS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+    "error_model": "numpy",
+    "cache": True,
+    "nogil": True,
+}
+ZERO, ONE, MINUS_INFINITY = np.float32(0), np.float32(1), np.float32("-inf")
+
+
+def serial(function: Function) -> Function:
+    return cast(Function, numba.njit(**_SETTINGS)(function))
+
+
+def parallel(function: Function) -> Function:
+    """Inside, write to pointers with `store`: Numba removes `pointer[i] = x` as dead code."""
+    # Only `prange` is wanted. Numba's other rewrites cost compile time and gain nothing here.
+    rewrites = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
+    only_prange = dict.fromkeys((*rewrites, "fusion"), False)
+    return cast(Function, numba.njit(parallel=only_prange, **_SETTINGS)(function))  # type: ignore[call-overload]
+
+
+def workers() -> int:
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined, no-any-return]
+
+
+def as_array(tensor: Tensor) -> Array:
+    """The tensor's memory as an array, or a copy of it if it is not contiguous."""
+    tensor = tensor.detach().contiguous()
+    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
+@intrinsic
+def at(_: Any, memory: Any, offset: Any) -> Any:
+    """A pointer to element `offset` of a contiguous array, or `offset` past a pointer."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = arguments[0]
+        if isinstance(memory, types.Array):
+            start = context.make_array(memory)(context, builder, start).data
+        return builder.gep(start, [arguments[1]])
+
+    return types.CPointer(memory.dtype)(memory, types.intp), emit
+
+
+@intrinsic
+def float_bits(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.IntType(32))
+
+    return types.uint32(types.float32), emit
+
+
+@intrinsic
+def bits_float(_: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.FloatType())
+
+    return types.float32(types.uint32), emit
+
+
+@intrinsic
+def _larger(_: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
+        function = builder.module.declare_intrinsic("llvm.maxnum", [ir.FloatType()], kind)
+        return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+
+    return types.float32(types.float32, types.float32), emit
+
+
+def load(pointer: Pointer, index: int) -> Any:
+    """`pointer[index]` as float32."""
+    raise NotImplementedError("only callable from compiled code")
+
+
+def store(pointer: Pointer, index: int, value: Any) -> None:
+    """`pointer[index] = value`, rounding to nearest even for bf16."""
+    raise NotImplementedError("only callable from compiled code")
+
+
+@overload(load)
+def _load(pointer, index):  # type: ignore[no-untyped-def]
+    if pointer.dtype == types.float32:
+        return lambda pointer, index: pointer[index]
+    return lambda pointer, index: bits_float(np.uint32(pointer[index]) << np.uint32(16))
+
+
+@overload(store)
+def _store(pointer, index, value):  # type: ignore[no-untyped-def]
+    def as_float32(pointer, index, value):  # type: ignore[no-untyped-def]
+        pointer[index] = value
+
+    def as_bfloat16(pointer, index, value):  # type: ignore[no-untyped-def]
+        bits = float_bits(value)
+        rounded = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1)))
+        pointer[index] = rounded >> np.uint32(16) if value == value else np.uint32(0x7FC0)
+
+    return as_float32 if pointer.dtype == types.float32 else as_bfloat16
+
+
+@numba.njit(fastmath={"contract"}, forceinline=True)  # reordering would undo the rounding trick
+def exp(x: Any) -> Any:
+    """e**x within 2 ulp, exactly 0 below -87, and saturating above 88."""
+    f = np.float32
+    bounded = f(88) if x > f(88) else x
+    shifted = bounded * f(1.44269504) + f(12582912)  # adding 1.5 * 2**23 rounds to an integer
+    power = shifted - f(12582912)
+    r = bounded - power * f(0.693359375) + power * f(2.12194440e-4)
+    series = f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040))
+    series = ONE + r * (ONE + r * (f(1 / 2) + r * (f(1 / 6) + r * (f(1 / 24) + r * series))))
+    result = series * bits_float((float_bits(shifted) + np.uint32(127)) << np.uint32(23))
+    return ZERO if x < f(-87) else result
+
+
+@serial
+def largest(values: Pointer, count: int) -> Any:
+    top = MINUS_INFINITY
+    for i in range(count):
+        top = _larger(top, values[i])
+    return top
+
+
+@serial
+def exponentiate(values: Pointer, count: int, shift: Any, scale: Any) -> Any:
+    """Replaces each value by exp((value - shift) * scale), and returns their sum."""
+    total = ZERO
+    for i in range(count):
+        values[i] = weight = exp((values[i] - shift) * scale)
+        total += weight
+    return total
+
+
+@serial
+def copy_scaled(target: Pointer, source: Pointer, count: int, scale: Any) -> None:
+    for i in range(count):
+        store(target, i, load(source, i) * scale)

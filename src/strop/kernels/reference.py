@@ -1,0 +1,146 @@
+"""Every op in plain torch. These run on any device, and define what the tuned versions compute."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from strop.kernels.layouts import PAGE, Attention, LayerCache, PagedLayout, TreeLayout
+
+QUERY_CHUNK = 512  # bounds the attention mask, and the keys gathered for it
+
+LowRank = tuple[Tensor, "Matrix"]
+
+
+class Matrix:
+    """A weight [outputs, inputs], ready to multiply by. Calls are not differentiable.
+
+    `pattern` marks the entries that can be non-zero, so that a tuned layout may skip the rest.
+    """
+
+    def __init__(self, weight: Tensor, pattern: Tensor | None = None) -> None:
+        self.weight = weight
+
+    def __call__(self, x: Tensor, low_rank: LowRank | None = None) -> Tensor:
+        """`x @ weight.T`, plus `up(low)` if `low_rank` is `(low, up)`."""
+        product = F.linear(x, self.weight)
+        return product if low_rank is None else product.addmm_(low_rank[0], low_rank[1].weight.T)
+
+
+def transposed_product(narrow: Tensor, wide: Tensor) -> Tensor:
+    """`narrow.T @ wide` in fp32, for two tall matrices: a low-rank factor's gradient."""
+    return (narrow.T @ wide).float()
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The normalized sum of x and the residual, and the sum itself. Both are [tokens, width]."""
+    total = x if residual is None else x + residual
+    wide = total.float()
+    normalized = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+    return weight * normalized.to(x.dtype), total
+
+
+def split_and_rotate(
+    qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits [tokens, all heads, size] into q, k and v, and applies RoPE to q and k.
+
+    `cos` and `sin` are [tokens, size / 2], in fp32.
+    """
+    first, second = qkv[:, :-kv_heads].chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(qkv.dtype)
+    return rotated[:, :-kv_heads], rotated[:, -kv_heads:], qkv[:, -kv_heads:]
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def tree_attention(q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, how: Attention) -> Tensor:
+    """Each token attends to its ancestors. Tensors are [tokens, heads, size].
+
+    The queries are those of the last `len(q)` tokens.
+    """
+    first = len(k) - len(q)
+    outputs = []
+    for start in range(first, len(k), QUERY_CHUNK):
+        keys, visible = layout.visible_keys(start, QUERY_CHUNK, how.window, q.device)
+        queries = q[start - first : start - first + QUERY_CHUNK]
+        outputs.append(_attend(queries[None], k[keys][None], v[keys][None], visible[None], how)[0])
+    return torch.cat(outputs)
+
+
+def paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, layout: PagedLayout, how: Attention
+) -> Tensor:
+    """Writes k and v to the cache, then lets each token attend to its sequence so far."""
+    slots = torch.from_numpy(layout.slots).to(q.device)
+    all_keys = cache.keys.permute(1, 3, 0, 2)  # both as [pages, PAGE, heads, size]
+    all_values = cache.values.permute(1, 2, 0, 3)[..., : v.shape[-1]]
+    all_keys[slots // PAGE, slots % PAGE] = k
+    all_values[slots // PAGE, slots % PAGE] = v
+    out = q.new_empty(*q.shape[:2], v.shape[-1])
+    for rows, pages, positions in layout.batches(q.device):
+        keys, values = all_keys[pages].flatten(1, 2), all_values[pages].flatten(1, 2)
+        distance = positions[:, :, None] - torch.arange(keys.shape[1], device=q.device)
+        visible = (distance >= 0) & (distance < how.window)
+        unwritten = (distance[:, -1] < 0)[:, :, None, None]  # may hold NaN, which survives a mask
+        keys, values = keys.masked_fill(unwritten, 0), values.masked_fill(unwritten, 0)
+        out[rows] = _attend(q[rows], keys, values, visible, how)
+    return out
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, how: Attention) -> Tensor:
+    """Tensors are [batch, tokens, heads, size], and `visible` is [batch, queries, keys]."""
+    # Folding a KV head's queries into the length axis avoids copying its keys for each of them.
+    group = q.shape[2] // k.shape[2]
+    folded = q.unflatten(2, (-1, group)).permute(0, 2, 3, 1, 4).flatten(2, 3)
+    k, v, visible = k.transpose(1, 2), v.transpose(1, 2), visible.repeat(1, group, 1)[:, None]
+    if how.softcap:
+        scores = torch.tanh(folded @ k.mT * (how.scale / how.softcap)) * how.softcap
+        out = scores.float().masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    else:
+        out = F.scaled_dot_product_attention(folded, k, v, visible, scale=how.scale)
+    return out.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+
+
+def target_logprobs(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's log-prob of its target, and that log-prob's gradient with respect to the row.
+
+    `logits` is [rows, vocabulary] in fp32, and may be overwritten.
+    """
+    logprobs = (logits / temperature[:, None]).log_softmax(-1)
+    gradient = -logprobs.exp()
+    gradient[torch.arange(len(targets), device=targets.device), targets] += 1
+    return logprobs.gather(1, targets[:, None])[:, 0], gradient / temperature[:, None]
+
+
+def sample(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Draws a token per row by inverse CDF. Returns tokens, log-probs and how many were kept.
+
+    `logits` is [rows, vocabulary] in fp32, and may be overwritten. A row of `settings` is
+    (temperature, top_k, top_p, min_p, a uniform number). Tokens that tie at a cut are all kept.
+    """
+    temperature, top_k, top_p, min_p, uniform = settings.to(logits.device).T[:, :, None]
+    greedy = temperature == 0
+    scaled = (logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(greedy, 1)
+    weights = scaled.exp()
+    keep = weights >= min_p
+    if bool(((top_k > 0) | (top_p < 1)).any()):
+        ordered = weights.sort(-1, descending=True).values
+        vocabulary = logits.shape[1]
+        count = torch.where(top_k > 0, top_k.long().clamp(max=vocabulary), vocabulary)
+        floor = ordered.gather(1, count - 1)
+        mass = (ordered * (ordered >= floor)).cumsum(-1)
+        nucleus = ordered.gather(1, torch.searchsorted(mass, top_p * mass[:, -1:]))
+        keep &= weights >= torch.where(top_p < 1, nucleus, floor)
+    keep |= greedy
+    weights = weights * keep
+    mass = weights.cumsum(-1)
+    drawn = torch.searchsorted(mass, (1 - uniform) * mass[:, -1:]).clamp(max=mass.shape[1] - 1)
+    tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), drawn)
+    logprobs = scaled.gather(1, tokens)[:, 0] - weights.sum(-1).log()
+    return tokens[:, 0], logprobs, keep.sum(-1)

@@ -1,0 +1,128 @@
+"""Llama-shaped models, written once in terms of `kernels/`, for both training and decoding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strop.kernels import Kernels
+from strop.kernels.layouts import Attention
+from strop.model.attention import Attend, window_of
+from strop.model.decoder import recompute_in_backward, require_plain_attention
+from strop.model.projection import Projection, WeightVersion, is_plain_linear
+
+
+def is_llama_shaped(network: Any) -> bool:
+    """By structure alone. The check at load then finds any difference in behaviour."""
+    body = network.base_model
+    return (
+        _parts(body) == {"embed_tokens", "layers", "norm"}
+        and hasattr(body, "rotary_emb")
+        and getattr(body.config, "hidden_act", None) == "silu"
+        and _is_rms_norm(body.norm)
+        and all(_is_llama_layer(layer) for layer in body.layers)
+    )
+
+
+def _is_llama_layer(layer: Any) -> bool:
+    norms = {"input_layernorm", "post_attention_layernorm"}
+    attention, mlp = {"q_proj", "k_proj", "v_proj", "o_proj"}, {"gate_proj", "up_proj", "down_proj"}
+    if _parts(layer) != {"self_attn", "mlp", *norms} or _parts(layer.mlp) != mlp:
+        return False
+    head_norms = _parts(layer.self_attn) ^ attention
+    return (
+        head_norms in (set(), {"q_norm", "k_norm"})
+        and all(_is_rms_norm(getattr(layer, name)) for name in norms)
+        and all(_is_rms_norm(getattr(layer.self_attn, name)) for name in head_norms)
+        and all(is_plain_linear(getattr(layer.self_attn, name)) for name in attention)
+        and all(is_plain_linear(getattr(layer.mlp, name)) for name in mlp)
+    )
+
+
+def _is_rms_norm(module: nn.Module) -> bool:
+    return hasattr(module, "variance_epsilon") and _parts(module) == {"weight"}
+
+
+def _parts(module: nn.Module) -> set[str]:
+    """The names under which a module holds parameters."""
+    return {name.partition(".")[0] for name, _ in module.named_parameters()}
+
+
+class FusedLayer(nn.Module):
+    def __init__(self, layer: Any, index: int, kernels: Kernels, version: WeightVersion) -> None:
+        super().__init__()
+        attention, mlp = layer.self_attn, layer.mlp
+        self.index, self.kernels = index, kernels
+        self.qkv = Projection(
+            [attention.q_proj, attention.k_proj, attention.v_proj], kernels, version
+        )
+        self.out = Projection([attention.o_proj], kernels, version)
+        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj], kernels, version)
+        self.down = Projection([mlp.down_proj], kernels, version)
+        self.norms = [_settings(layer.input_layernorm), _settings(layer.post_attention_layernorm)]
+        head_norms = sorted(_parts(attention) & {"q_norm", "k_norm"}, reverse=True)
+        self.head_norms = [_settings(getattr(attention, name)) for name in head_norms]
+        self.scale, self.head_size = attention.scaling, attention.head_dim
+        self.kv_heads = self.qkv.widths[1] // self.head_size
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        rotation: tuple[Tensor, Tensor],
+        attend: Attend,
+        how: Attention,
+        rows: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The layer's input is `x + residual`, and so is its output, for `rows` or for all."""
+        kernels = self.kernels
+        x, residual = kernels.add_rms_norm(x, residual, *self.norms[0])
+        qkv = self.qkv(x)
+        if self.head_norms:
+            qkv = self._normalize_heads(qkv)
+        heads = qkv.view(len(x), -1, self.head_size)
+        q, k, v = kernels.split_and_rotate(heads, *rotation, self.kv_heads)
+        x = attend(self.index, q, k, v, how).flatten(1)
+        if rows is not None:
+            x, residual = x[rows], residual[rows]
+        x, residual = kernels.add_rms_norm(self.out(x), residual, *self.norms[1])
+        return self.down(kernels.swiglu(self.gate_up(x))), residual
+
+    def _normalize_heads(self, qkv: Tensor) -> Tensor:
+        *q_and_k, v = qkv.split(self.qkv.widths, dim=1)
+        parts = [
+            self.kernels.add_rms_norm(part.reshape(-1, len(weight)), None, weight, epsilon)[0]
+            for part, (weight, epsilon) in zip(q_and_k, self.head_norms, strict=True)
+        ]
+        return torch.cat([*(part.view(len(qkv), -1) for part in parts), v], dim=1)
+
+
+def _settings(norm: Any) -> tuple[Tensor, float]:
+    return norm.weight, norm.variance_epsilon
+
+
+class FusedDecoder:
+    """Runs on the parameters of the Transformers model, which stays whole for saving."""
+
+    name, uses_attend = "fused", True
+
+    def __init__(self, network: Any, kernels: Kernels, version: WeightVersion) -> None:
+        self.body, self.kernels = network.base_model, kernels
+        require_plain_attention(self.body.config)
+        layers = enumerate(self.body.layers)
+        self.layers = [FusedLayer(layer, index, kernels, version) for index, layer in layers]
+
+    def __call__(
+        self, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Attend
+    ) -> Tensor:
+        x, residual = self.body.embed_tokens(token_ids), None
+        angles = self.body.rotary_emb(x.new_empty(0, dtype=torch.float32), positions[None])
+        cos, sin = (part[0].chunk(2, dim=-1)[0].contiguous() for part in angles)
+        for layer in self.layers:
+            how = Attention(layer.scale, window_of(self.body.config, layer.index))
+            wanted = rows if layer is self.layers[-1] else None
+            x, residual = layer(x, residual, (cos, sin), attend, how, wanted)
+        return self.kernels.add_rms_norm(x, residual, *_settings(self.body.norm))[0]
+
+    def checkpoint_activations(self) -> None:
+        recompute_in_backward(self.layers)

@@ -1,0 +1,122 @@
+"""Hidden states to log-probs. Logits exist only for loss tokens, a chunk at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from strop.kernels import Kernels
+from strop.model.distribution import History, keep_likeliest, penalize
+from strop.model.projection import Projection, WeightVersion, is_plain_linear
+from strop.stream import Stream
+
+CHUNK_LOGITS = 6_000_000
+KEEP_ALL = 2**30
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The distinct predictions that a Stream's samples need."""
+
+    rows: np.ndarray  # the Stream's token that makes each prediction
+    token_ids: np.ndarray
+    temperature: np.ndarray
+    kept: np.ndarray
+    histories: list[History | None]
+
+    def __getitem__(self, part: slice) -> "Targets":
+        return Targets(*(values[part] for values in vars(self).values()))
+
+
+def find_targets(stream: Stream) -> tuple[Targets, np.ndarray]:
+    """The targets, and which of them each loss token is. Shared answers are scored once."""
+    token_ids, owners, temperature, kept = [], [], [], []
+    histories: list[History | None] = []
+    for number, sample in enumerate(stream.samples, start=1):
+        indices, sampled = sample.loss_indices, sample.sampled
+        token_ids.append(sample.token_ids[indices])
+        owners.append(np.full(len(indices), number if sampled else 0))
+        temperature.append(np.full(len(indices), sampled.options.temperature if sampled else 1))
+        kept.append(sampled.kept if sampled else np.full(len(indices), KEEP_ALL))
+        if sampled and sampled.options.depends_on_history:
+            histories += [
+                History(sampled.options, sample.token_ids[:i], indices[0]) for i in indices
+            ]
+        else:
+            histories += [None] * len(indices)
+    keys = np.stack([stream.predictors, np.concatenate(token_ids), np.concatenate(owners)])
+    keys, firsts, which = np.unique(keys, axis=1, return_index=True, return_inverse=True)
+    settings = np.concatenate(temperature).astype(np.float32)[firsts], np.concatenate(kept)[firsts]
+    return Targets(keys[0], keys[1], *settings, [histories[i] for i in firsts]), which.ravel()
+
+
+class Head:
+    def __init__(
+        self, network: Any, kernels: Kernels, version: WeightVersion, bypass: bool = False
+    ) -> None:
+        """With `bypass`, the decoder's output is the logits already."""
+        self.kernels, config = kernels, network.config.get_text_config()
+        self.project: Callable[[Tensor], Tensor] = torch.clone
+        self.scale, self.softcap, self.trainable = 1.0, 0.0, False
+        self.chunk_rows = max(64, CHUNK_LOGITS // config.vocab_size)
+        if bypass:
+            return
+        layer = network.get_output_embeddings()
+        self.project = Projection([layer], kernels, version) if is_plain_linear(layer) else layer
+        self.scale = (getattr(config, "logit_scale", None) or 1) / getattr(
+            config, "logits_scaling", 1
+        )
+        self.softcap = getattr(config, "final_logit_softcapping", None) or 0.0
+        self.trainable = any(parameter.requires_grad for parameter in layer.parameters())
+        if self.trainable:
+            self.chunk_rows *= 4  # each chunk also pays for a whole weight gradient
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.project(hidden).float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def logprobs(self, hidden: Tensor, targets: Targets, stop_ids: list[int]) -> Tensor:
+        chunks = []
+        for index, part in enumerate(hidden.split(self.chunk_rows)):
+            chosen = targets[index * self.chunk_rows : (index + 1) * self.chunk_rows]
+            if not torch.is_grad_enabled():
+                chunks.append(self._logprobs(part, chosen, stop_ids))
+            elif self.trainable:
+                chunks.append(
+                    checkpoint(self._logprobs, part, chosen, stop_ids, use_reentrant=False)
+                )
+            else:
+                # A log-prob depends on its own row only. So its slope can be taken now and scaled
+                # later, and the logits are neither kept nor computed again.
+                leaf = part.detach().requires_grad_()
+                logprobs = self._logprobs(leaf, chosen, stop_ids)
+                (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
+                chunks.append(logprobs.detach() + ((part - part.detach()).float() * slope).sum(-1))
+        return torch.cat(chunks)
+
+    def _logprobs(self, hidden: Tensor, targets: Targets, stop_ids: list[int]) -> Tensor:
+        arrays = targets.token_ids, targets.kept, targets.temperature
+        token_ids, kept, temperature = (torch.from_numpy(part).to(hidden.device) for part in arrays)
+        logits = penalize(self.logits(hidden), targets.histories, stop_ids)
+        logits = keep_likeliest(logits, kept, token_ids)
+        return _TargetLogprobs.apply(self.kernels, logits, token_ids, temperature)
+
+
+class _TargetLogprobs(torch.autograd.Function):
+    """Uses up its logits: their memory becomes the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, logits: Tensor, *targets: Tensor) -> Tensor:
+        logprobs, slope = kernels.target_logprobs(logits.detach(), *targets)
+        ctx.save_for_backward(slope)
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.saved_tensors[0].mul_(gradients[0][:, None]), None, None

@@ -1,0 +1,115 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from strop.data.renderer import Renderer
+from strop.data.sample import Sample
+from strop.kernels import select_kernels
+from strop.model.attention import Attend, AttendToAncestors, Past
+from strop.model.head import find_targets
+from strop.model.paths import choose_path
+from strop.model.weights import TrainableWeights
+from strop.stream import Plan, Stream, Trunk, plan_micro_batches
+
+
+class Model:
+    """One set of weights, for the trainer and the engine alike."""
+
+    def __init__(
+        self, network: Any, adapter: Any | None, weights: TrainableWeights, renderer: Renderer
+    ) -> None:
+        """`network` is the Transformers model, and `adapter` the PEFT model around it, if any."""
+        self.network, self.adapter, self.weights, self.renderer = (
+            network,
+            adapter,
+            weights,
+            renderer,
+        )
+        self.device: torch.device = network.device
+        self.dtype: torch.dtype = network.dtype
+        self.kernels = select_kernels(self.device, self.dtype)
+        self.decoder, self.head = choose_path(network, self.kernels, weights.version)
+
+    def hidden_states(
+        self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, attend: Attend
+    ) -> Tensor:
+        ids, places, wanted = (
+            torch.from_numpy(a).to(self.device) for a in (token_ids, positions, rows)
+        )
+        return self.decoder(ids, places, wanted, attend)
+
+    def micro_batches(
+        self, samples: list[Sample], budget: int
+    ) -> Iterator[tuple[list[Sample], Tensor]]:
+        """Yields some samples at a time, with the log-probs of their loss tokens end to end.
+
+        To get gradients, call `backward` on each loss before asking for the next, and go on to the
+        end: shared prefixes get their backward pass once all their branches have had theirs.
+        """
+        return self._walk(plan_micro_batches(samples, budget, self.decoder.uses_attend), None)
+
+    @torch.no_grad()
+    def logprobs(self, samples: list[Sample], budget: int) -> list[np.ndarray]:
+        """Each sample's log-probs of its loss tokens."""
+        found = {}
+        for some, logprobs in self.micro_batches(samples, budget):
+            parts = logprobs.cpu().split([len(sample.loss_indices) for sample in some])
+            found.update(zip(some, parts, strict=True))
+        return [found[sample].numpy() for sample in samples]
+
+    def save(self, folder: Path) -> None:
+        """A plain PEFT adapter or Transformers model, in fp32 so that no update is rounded away."""
+        if self.adapter:
+            self.adapter.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            self._save_whole(folder)
+        self.renderer.save(folder)
+
+    def _save_whole(self, folder: Path) -> None:
+        masters = {self.weights.parameters[n]: master for n, master in self.weights.masters.items()}
+        # Tied names get the same master, so they are still seen as tied.
+        named = self.network.state_dict(keep_vars=True).items()
+        state = {name: masters.get(tensor, tensor).detach() for name, tensor in named}
+        self.network.save_pretrained(folder, state_dict=state)
+        self.network.config.dtype = torch.float32
+        self.network.config.save_pretrained(folder)
+
+    def _walk(self, plan: Plan, past: Past | None) -> Iterator[tuple[list[Sample], Tensor]]:
+        for piece in plan:
+            if isinstance(piece, Trunk):
+                yield from self._walk_trunk(piece, past)
+            else:
+                yield piece.samples, self._logprobs(piece, past)
+
+    def _walk_trunk(self, trunk: Trunk, past: Past | None) -> Iterator[tuple[list[Sample], Tensor]]:
+        prefix = trunk.prefix
+        attend = AttendToAncestors(prefix, self.kernels, past)
+        attend.recorded = recorded = Past()
+        self.hidden_states(prefix.token_ids, prefix.positions, np.zeros(1, np.int64), attend)
+        attend.recorded = None
+        # The branches see detached copies, which collect the gradient that the trunk is owed.
+        leaves = {layer: (_leaf(k), _leaf(v)) for layer, (k, v) in recorded.items()}
+        yield from self._walk(trunk.branches, leaves)
+        owed = [
+            (tensor, leaf.grad)
+            for layer in recorded
+            for tensor, leaf in zip(recorded[layer], leaves[layer], strict=True)
+            if leaf.grad is not None
+        ]
+        if owed:
+            torch.autograd.backward([tensor for tensor, _ in owed], [grad for _, grad in owed])
+
+    def _logprobs(self, stream: Stream, past: Past | None) -> Tensor:
+        targets, which = find_targets(stream)
+        attend = AttendToAncestors(stream, self.kernels, past)
+        hidden = self.hidden_states(stream.token_ids, stream.positions, targets.rows, attend)
+        logprobs = self.head.logprobs(hidden, targets, self.renderer.stop_ids)
+        return logprobs[torch.from_numpy(which).to(self.device)]
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

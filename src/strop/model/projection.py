@@ -1,0 +1,140 @@
+"""Linear layers that read the same input, with their LoRA adapters, as one product."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strop.kernels import Kernels
+from strop.kernels.reference import Matrix
+
+
+@dataclass
+class WeightVersion:
+    """Counts changes to the trainable weights. What is derived from them holds for one version."""
+
+    number: int = 0
+
+
+def is_plain_linear(layer: Any) -> bool:
+    """Whether this is `nn.Linear`, bare or under one ordinary LoRA adapter."""
+    if not hasattr(layer, "lora_A"):
+        return type(layer) is nn.Linear
+    unusual = layer.lora_variant or any(layer.lora_bias.values()) or len(layer.lora_A) != 1
+    return type(layer.base_layer) is nn.Linear and not unusual
+
+
+@dataclass(frozen=True)
+class _Adapter:
+    down: Tensor  # PEFT's A
+    up: Tensor  # PEFT's B
+    scale: float
+    outputs: slice  # its place in the joined output
+    ranks: slice  # and among the joined ranks
+
+
+class Projection:
+    """Adapters are never merged: in bf16, a small update would round to nothing."""
+
+    def __init__(self, layers: list[Any], kernels: Kernels, version: WeightVersion) -> None:
+        self.kernels, self.version = kernels, version
+        bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        self.weights: list[Tensor] = [base.weight for base in bases]
+        self.biases: list[Tensor] = [base.bias for base in bases if base.bias is not None]
+        self.widths: list[int] = [base.out_features for base in bases]
+        self.joined = _join_in_place(self.weights)
+        self.adapters: list[_Adapter] = []
+        self.rank = 0
+        for index, layer in enumerate(layers):
+            for name, down in getattr(layer, "lora_A", {}).items():
+                outputs = slice(sum(self.widths[:index]), sum(self.widths[: index + 1]))
+                ranks = slice(self.rank, self.rank + down.out_features)
+                up, scale = layer.lora_B[name].weight, layer.scaling[name]
+                self.adapters.append(_Adapter(down.weight, up, scale, outputs, ranks))
+                self.rank = ranks.stop
+        self._layouts: dict[tuple[str, bool], tuple[int, Matrix]] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            factors = [factor for adapter in self.adapters for factor in (adapter.down, adapter.up)]
+            out: Tensor = _Project.apply(self, x, *self.weights, *factors)
+        else:
+            out = self.multiply(x)[0]
+        return out + torch.cat(self.biases) if self.biases else out
+
+    @property
+    def trains_base(self) -> bool:
+        return any(weight.requires_grad for weight in self.weights)
+
+    def multiply(self, x: Tensor, backward: bool = False) -> tuple[Tensor, Tensor | None]:
+        """`x @ W.T` (or `x @ W`, backward) with the adapters' share, and the low-rank step of it."""
+        base = self._layout("base", backward)
+        if not self.adapters:
+            return base(x), None
+        first, second = ("up", "down") if backward else ("down", "up")
+        low = self._layout(first, backward)(x)
+        return base(x, (low, self._layout(second, backward))), low
+
+    def _layout(self, name: str, transposed: bool) -> Matrix:
+        version = self.version.number if name != "base" or self.trains_base else -1
+        cached = self._layouts.get((name, transposed))
+        if cached is None or cached[0] != version:
+            source: Callable[[], list[Tensor]] = getattr(self, f"_{name}")
+            with torch.no_grad():
+                parts = [part.T if transposed else part for part in source()]
+                cached = version, self.kernels.prepare_matrix(*parts)
+            self._layouts[name, transposed] = cached
+        return cached[1]
+
+    def _base(self) -> list[Tensor]:
+        return [self.joined]
+
+    def _down(self) -> list[Tensor]:
+        return [torch.cat([adapter.down for adapter in self.adapters]).to(self.joined.dtype)]
+
+    def _up(self) -> list[Tensor]:
+        """Block-diagonal, with the pattern of its blocks."""
+        up = self.joined.new_zeros(len(self.joined), self.rank)
+        pattern = torch.zeros_like(up, dtype=torch.bool)
+        for adapter in self.adapters:
+            up[adapter.outputs, adapter.ranks] = adapter.up * adapter.scale
+            pattern[adapter.outputs, adapter.ranks] = True
+        return [up, pattern]
+
+
+def _join_in_place(weights: list[Tensor]) -> Tensor:
+    """One matrix, of which the weights become views, so that joining them costs no memory."""
+    if len(weights) == 1:
+        return weights[0].detach()
+    joined = torch.cat([weight.detach() for weight in weights])
+    for weight, view in zip(weights, joined.split([len(w) for w in weights]), strict=True):
+        weight.data = view
+    return joined
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projection: Projection, x: Tensor, *parameters: Tensor) -> Tensor:
+        out, low = projection.multiply(x)
+        ctx.projection = projection
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, low)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        projection: Projection = ctx.projection
+        (x, low), d_out = ctx.saved_tensors, gradients[0].contiguous()
+        d_x, d_low = projection.multiply(d_out, backward=True)
+        d_weights = [None] * len(projection.weights)
+        if projection.trains_base:
+            d_weights = (d_out.T @ x).split(projection.widths)
+        d_factors: list[Tensor | None] = [None] * 2 * len(projection.adapters)
+        if d_low is not None and x is not None:
+            product = projection.kernels.transposed_product
+            d_down, d_factors = product(d_low, x), []
+            for adapter in projection.adapters:
+                d_up = product(low[:, adapter.ranks], d_out[:, adapter.outputs])
+                d_factors += [d_down[adapter.ranks], d_up.T * adapter.scale]
+        return None, d_x, *d_weights, *d_factors

@@ -1,0 +1,14 @@
+"""Every option, declared once. Nothing here imports torch or has side effects."""
+
+from strop.options.parsing import parse_options
+from strop.options.sampling import SamplingOptions
+from strop.options.schema import DataOptions, EngineOptions, ModelOptions, TrainOptions
+
+__all__ = [
+    "DataOptions",
+    "EngineOptions",
+    "ModelOptions",
+    "SamplingOptions",
+    "TrainOptions",
+    "parse_options",
+]

@@ -1,0 +1,57 @@
+"""What all groups of options share."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+
+class Options(BaseModel):
+    """A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def applies(self, name: str) -> bool:
+        marks = type(self).model_fields[name].metadata
+        conditions = [mark for mark in marks if isinstance(mark, OnlyFor)]
+        return all(getattr(self, mark.option, mark.value) == mark.value for mark in conditions)
+
+
+@dataclass(frozen=True)
+class OnlyFor:
+    """Marks an option that matters only when another has a given value."""
+
+    option: str
+    value: str
+
+
+def _expand_path(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    many = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    return list(value) if many else [value]
+
+
+def _from_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f"should be a JSON object ({error})") from None
+
+
+OneOrMany = BeforeValidator(_as_list)
+PathText = Annotated[str, BeforeValidator(_expand_path)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]

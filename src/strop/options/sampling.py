@@ -1,0 +1,56 @@
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from strop.options.base import OneOrMany, OnlyFor, Options
+
+GRPO = OnlyFor("stage", "grpo")
+
+
+class DistributionOptions(Options):
+    """What turns a model's logits into the distribution that is sampled from."""
+
+    temperature: Annotated[float, Field(ge=0), GRPO] = 1.0
+    """Divides the logits. 0 is greedy."""
+    top_k: Annotated[int, Field(ge=-1), GRPO] = 0
+    """Keep this many of the likeliest tokens. 0 or -1 keeps all."""
+    top_p: Annotated[float, Field(gt=0, le=1), GRPO] = 1.0
+    """Keep the fewest tokens whose probabilities add up to this."""
+    min_p: Annotated[float, Field(ge=0, le=1), GRPO] = 0.0
+    """Keep tokens that are at least this share as likely as the likeliest."""
+    repetition_penalty: Annotated[float, Field(gt=0), GRPO] = 1.0
+    """Above 1, discourages tokens that are in the prompt or the completion."""
+    presence_penalty: Annotated[float, GRPO] = 0.0
+    """Subtracted from the logit of each token that is in the completion."""
+    frequency_penalty: Annotated[float, GRPO] = 0.0
+    """Subtracted from a token's logit for each time that it is in the completion."""
+    min_new_tokens: Annotated[int, Field(ge=0), GRPO] = 0
+    """A completion can't stop before it has this many tokens."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany, GRPO] = []
+    """Strings that end a completion. They are left out of its text."""
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+    @property
+    def depends_on_history(self) -> bool:
+        penalties = self.repetition_penalty - 1, self.presence_penalty, self.frequency_penalty
+        return any(penalties) or self.min_new_tokens > 0
+
+
+class SamplingOptions(DistributionOptions):
+    """The keywords of `Engine.generate`."""
+
+    n: Annotated[int, Field(ge=1)] = 1
+    """Completions per prompt."""
+    max_new_tokens: Annotated[int, Field(ge=1)] = 512
+    """The longest completion, in tokens."""
+    seed: Annotated[int, Field(ge=0)] | None = None
+    """Makes sampling repeatable. By default every call differs."""
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is above max_new_tokens")
+        return self

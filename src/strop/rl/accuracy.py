@@ -1,0 +1,101 @@
+"""The built-in `accuracy` reward: 1 if a completion's final answer is the solution's, else 0."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any
+
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100})(?:\.\d{1,100})?|(?<![\w.])\.\d{1,100})"
+# A hyphen right after a number or a word is a dash or a subtraction, not a sign.
+_NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?{_DIGITS}(?:/[1-9]\d{{0,100}})?")
+_LIST_SEPARATOR = re.compile(r"(?:[\s,;|$%*]|\bor\b|\band\b|\bmaybe\b)+", re.IGNORECASE)
+# Ways to mark an answer, the most explicit first.
+_MARKS = [
+    re.compile(r"####\s*((?:(?!####).)+)"),
+    re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
+    re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL),
+    re.compile(r"\banswer\**(?: is\b:?|:)\**\s*((?:(?!\banswer(?: is|:)).)+)", re.IGNORECASE),
+]
+_HEADING = re.compile(r"step\b|\d+\.\s+[a-z]", re.IGNORECASE)
+
+
+def accuracy(completions: list[Any], solution: list[Any], **_: Any) -> list[float]:
+    return [
+        float(is_correct(text if isinstance(text, str) else text[-1]["content"], gold))
+        for text, gold in zip(completions, solution, strict=True)
+    ]
+
+
+def is_correct(completion: str, solution: Any) -> bool:
+    if solution is None:
+        raise ValueError("the row has no 'answer' or 'solution' to compare with")
+    if type(solution) is float:
+        solution = f"{Decimal(str(solution)):f}"
+    elif not isinstance(solution, str | int):
+        raise ValueError(f"the solution should be text or a number, not {solution!r:.60}")
+    completion, solution = _simplify(completion), _simplify(str(solution))
+    gold = (_marked(solution) or [solution])[-1]
+    marked = _marked(completion)
+    if len(numbers := list(_NUMBER.finditer(gold))) == 1 and _is_quantity(gold, numbers[0]):
+        marked = [answer for answer in marked if _NUMBER.search(answer)]
+        guesses = (
+            set().union(*map(_stated_numbers, marked)) if marked else _last_numbers(completion)
+        )
+        return guesses == {_value(numbers[0][0])}
+    return {_words(answer) for answer in marked or [completion]} == {_words(gold)}
+
+
+def _simplify(text: str) -> str:
+    text = text.rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
+    return re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("\\$", "$")
+
+
+def _marked(text: str) -> list[str]:
+    """The answers under the most explicit mark. Markdown's `#### Step 1` is not one."""
+    for mark in _MARKS:
+        answers = [answer for answer in mark.findall(text) if not _HEADING.match(answer)]
+        if mark is _MARKS[0] and any(other.search(text) for other in _MARKS[1:]):
+            answers = [answer for answer in answers if _NUMBER.search(answer)]
+        if answers:
+            return answers
+    return []
+
+
+def _is_quantity(gold: str, number: re.Match[str]) -> bool:
+    """`$5` and `5 apples` are; `5x`, `\\sqrt{5}` and `H2O` are not."""
+    before, after = gold[: number.start()], gold[number.end() :]
+    return bool(
+        re.fullmatch(r"[\s$€£*]*", before) and re.fullmatch(r"[%$*.]*(\s[a-zA-Z\s.]*)?", after)
+    )
+
+
+def _stated_numbers(answer: str) -> set[Fraction]:
+    """What a marked answer starts with, or what its working ends in."""
+    sentence = re.split(r"\.\s|\(", answer.lstrip("( "))[0]
+    text = sentence.rpartition("=")[2] if _NUMBER.search(sentence) else answer
+    return _listed(text, list(_NUMBER.finditer(text)))
+
+
+def _last_numbers(text: str) -> set[Fraction]:
+    return _listed(text, list(_NUMBER.finditer(text))[::-1])
+
+
+def _listed(text: str, numbers: list[re.Match[str]]) -> set[Fraction]:
+    """The first of `numbers`, and those that are listed beside it as further guesses."""
+    values = {_value(number[0]) for number in numbers[:1]}
+    for one, other in pairwise(numbers):
+        between = text[min(one.end(), other.end()) : max(one.start(), other.start())]
+        if not _LIST_SEPARATOR.fullmatch(between):
+            break
+        values.add(_value(other[0]))
+    return values
+
+
+def _value(number: str) -> Fraction:
+    numerator, _, denominator = re.sub(r"[,$]", "", number).partition("/")
+    return Fraction(Decimal(numerator)) / int(denominator or 1)
+
+
+def _words(text: str) -> str:
+    return "".join(text.split()).strip(".*$\"'").casefold()

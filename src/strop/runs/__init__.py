@@ -1,0 +1,1 @@
+"""What Strop reads from and writes to folders: runs, and the models in them."""

@@ -1,0 +1,137 @@
+"""The run folder: the only channel between a job and whoever watches it."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from strop.errors import StropError
+
+FORMAT_VERSION = 1
+CONFIG, STATUS, DROPPED, FINAL = "config.yaml", "status.json", "dropped.jsonl", "final"
+METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
+COMPLETIONS, VALIDATION_COMPLETIONS = "completions.jsonl", "validation_completions.jsonl"
+_LOGS = DROPPED, METRICS, VALIDATION, COMPLETIONS, VALIDATION_COMPLETIONS
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, for reading. Each property reads the folder anew."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def config(self) -> Record:
+        return yaml.safe_load((self.path / CONFIG).read_bytes())
+
+    @property
+    def status(self) -> Record:
+        return json.loads((self.path / STATUS).read_bytes())
+
+    @property
+    def metrics(self) -> list[Record]:
+        return self.read_log(METRICS)
+
+    @property
+    def validation(self) -> list[Record]:
+        return self.read_log(VALIDATION)
+
+    def read_log(self, name: str) -> list[Record]:
+        path = self.path / name
+        # What follows the last newline is a line that is still being written.
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+
+class RunWriter:
+    """Claims a folder for one job, and records how the job ends when used in `with`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._status: Record = {
+            "format_version": FORMAT_VERSION,
+            "state": "running",
+            "step": 0,
+            "pid": os.getpid(),
+            "started": time.time(),
+        }
+        check_free(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if _ended_before_training(path):
+                for name in (*_LOGS, STATUS):
+                    (path / name).unlink(missing_ok=True)
+            with (path / STATUS).open("x") as file:  # fails if another job got here first
+                json.dump(self._status, file)
+        except OSError as error:
+            raise StropError(f"Can't use {path} as the run folder: {error.strerror}.") from None
+
+    def __enter__(self) -> "RunWriter":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.update_status(state="finished")
+        elif isinstance(error, KeyboardInterrupt):
+            self.update_status(state="stopped")
+        else:
+            self.update_status(state="failed", error=str(error) or type(error).__name__)
+
+    def update_status(self, **changes: Any) -> None:
+        self._status |= changes | {"updated": time.time()}
+        with self.publishing(STATUS) as draft:
+            draft.write_text(json.dumps(self._status, indent=2))
+
+    def write_config(self, options: Mapping[str, Any]) -> None:
+        text = yaml.safe_dump(dict(options), sort_keys=False, allow_unicode=True)
+        with self.publishing(CONFIG) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        if lines := [_json_line(record) for record in records]:
+            with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(lines)
+
+    @contextmanager
+    def publishing(self, name: str) -> Iterator[Path]:
+        """A path to write a file or folder to. It appears under `name` only once it is whole."""
+        draft = self.path / f".{name}.partial"
+        yield draft
+        draft.replace(self.path / name)
+
+
+def check_free(path: Path) -> None:
+    """Refuses a folder in which a run would overwrite something."""
+    taken = [name for name in (STATUS, CONFIG, FINAL, *_LOGS) if (path / name).exists()]
+    if taken and not _ended_before_training(path):
+        raise StropError(f"{path} already holds {taken[0]}. Choose another output_dir.")
+
+
+def _ended_before_training(path: Path) -> bool:
+    """Such a run holds nothing of value, so the corrected command may reuse its folder."""
+    try:
+        status = Run(path).status
+        return status["state"] in ("failed", "stopped") and status["step"] == 0
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _json_line(record: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
+    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"

@@ -1,0 +1,84 @@
+"""What `--model` points at: a hub name, a model folder, an adapter folder or a run folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from strop.errors import StropError, first_line
+from strop.runs.folder import FINAL, FORMAT_VERSION, STATUS
+
+SETTINGS = "strop.json"  # beside the weights: how the model was prompted in training
+
+
+@dataclass(frozen=True)
+class Source:
+    base: str
+    adapter: str | None
+    trust_remote_code: bool
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.base
+
+    def holder(self, file: str) -> str:
+        """The adapter if it brings this file, and otherwise the base model."""
+        return self.adapter if self.adapter and find_file(self.adapter, file) else self.base
+
+    def settings(self) -> dict[str, Any]:
+        path = Path(self.name, SETTINGS)
+        with loading(self.name):
+            settings = json.loads(path.read_bytes()) if path.exists() else {}
+        if settings.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise StropError(f"{self.name} was written by a newer Strop. Upgrade to open it.")
+        return settings
+
+
+def locate(model: str, trust_remote_code: bool = False) -> Source:
+    name = _folder_or_hub_name(model)
+    with loading(name):
+        if adapter_config := find_file(name, "adapter_config.json"):
+            base = json.loads(adapter_config.read_bytes()).get("base_model_name_or_path")
+            if not base:
+                raise StropError(f"{adapter_config} does not name the adapter's base model.")
+            return Source(_folder_or_hub_name(base), name, trust_remote_code)
+    return Source(name, None, trust_remote_code)
+
+
+def find_file(model: str, file: str) -> Path | None:
+    if Path(model).is_dir():
+        return Path(model, file) if Path(model, file).exists() else None
+    from transformers.utils import cached_file
+
+    try:
+        return Path(cached_file(model, file))
+    except OSError:  # if the whole model is missing, loading its config says so
+        return None
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turns the many ways in which loading fails into one message."""
+    try:
+        yield
+    except StropError:
+        raise
+    except Exception as error:
+        raise StropError(f"Can't load the model {name}: {first_line(error)}") from error
+
+
+def _folder_or_hub_name(model: str) -> str:
+    path = Path(model)
+    if (path / STATUS).exists():
+        if not (path / FINAL).is_dir():
+            raise StropError(f"The run {model} has no final model: it has not finished.")
+        path /= FINAL
+    if path.is_dir():
+        if not any((path / name).exists() for name in ("config.json", "adapter_config.json")):
+            raise StropError(f"The folder {path} holds no config.json, so it is not a model.")
+        return str(path.resolve())
+    if path.exists() or path.is_absolute() or model.startswith(".") or model.count("/") > 1:
+        raise StropError(f"There is no model folder at {model}.")
+    return model

@@ -1,0 +1,82 @@
+"""Progress for the person who watches: a bar in a terminal, and plain lines in a log."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from strop.console import say
+from strop.training.stages import Batch
+
+SECONDS_BETWEEN_LINES = 5
+SHOWN_ANSWERS = 4
+STEPS_WITHOUT_SIGNAL = 5
+
+
+class Display:
+    def __init__(self, steps: int, headline: str) -> None:
+        self.steps, self.headline = steps, headline
+        console = Console(stderr=True)
+        columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
+        self.bar = Progress(*columns, console=console, disable=not console.is_terminal)
+        self.task = self.bar.add_task("starting", total=steps)
+        self.recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self.last_line = -float("inf")
+        self.before: Batch | None = None
+        self.any_gradient = False
+
+    def __enter__(self) -> "Display":
+        if not self.bar.disable:
+            self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    def show_step(self, metrics: dict[str, Any]) -> None:
+        self.recent.append(metrics)
+        step = metrics["step"]
+        seconds, tokens = (sum(m[name] for m in self.recent) for name in ("seconds", "tokens"))
+        left = timedelta(seconds=round(seconds / len(self.recent) * (self.steps - step)))
+        line = (
+            f"step {step}/{self.steps}  {self.headline} {_number(metrics[self.headline])}  "
+            f"{tokens / seconds:,.0f} tokens/s  {left} left"
+        )
+        self.bar.update(self.task, completed=step, description=line)
+        due = time.monotonic() - self.last_line >= SECONDS_BETWEEN_LINES or step == self.steps
+        if self.bar.disable and due:
+            self.last_line = time.monotonic()
+            say(line)
+        self.any_gradient |= metrics["grad_norm"] != 0
+        if not self.any_gradient and step == min(STEPS_WITHOUT_SIGNAL, self.steps):
+            say("Nothing has been learnt so far: no prompt's completions differed in reward.")
+
+    def show_validation(self, step: int, result: Batch) -> None:
+        score = _number(result.metrics[self.headline])
+        self.before = self.before or result
+        if step < self.steps:
+            say(f"Held-out {self.headline} at step {step}: {score}")
+            return
+        pairs = zip(self.before.completions[:SHOWN_ANSWERS], result.completions, strict=False)
+        for before, after in pairs:
+            prompt = after["prompt"]
+            say(f"\n{_short(prompt if isinstance(prompt, str) else prompt[-1]['content'])}")
+            for label, record in ("before", before), ("after ", after):
+                say(
+                    f"  {label} (reward {_number(record['reward'])}): {_short(record['completion'])}"
+                )
+        first = _number(self.before.metrics[self.headline])
+        say(f"\nHeld-out {self.headline}: {first} before, {score} after")
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4g}"
+
+
+def _short(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= 160 else f"{line[:100]} ... {line[-55:]}"

@@ -1,0 +1,64 @@
+"""AdamW on the fp32 masters, with clipping and Transformers' schedules."""
+
+import math
+
+import torch
+from transformers import get_scheduler
+
+from strop.errors import StropError, first_line
+from strop.model.weights import TrainableWeights
+from strop.options import TrainOptions
+
+
+def learning_rates(options: TrainOptions) -> list[float]:
+    """One for each step."""
+    steps, name = options.max_steps or 0, options.lr_scheduler_type
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=options.learning_rate or 0)
+    rates = []
+    try:
+        scheduler = get_scheduler(
+            "constant_with_warmup" if name == "constant" else name,  # `constant` ignores warm-up
+            stand_in,
+            num_warmup_steps=options.warmup_steps or math.ceil(steps * options.warmup_ratio),
+            num_training_steps=steps,
+            scheduler_specific_kwargs=dict(options.lr_scheduler_kwargs),
+        )
+        stand_in.step()
+        for _ in range(steps):
+            rates.append(float(scheduler.get_last_lr()[0]))
+            scheduler.step()
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise StropError(f"Check lr_scheduler_kwargs for '{name}': {first_line(error)}") from None
+    return rates
+
+
+class Optimizer:
+    def __init__(self, weights: TrainableWeights, options: TrainOptions) -> None:
+        self.weights, self.max_norm = weights, options.max_grad_norm
+        self.masters = list(weights.masters.values())
+        groups = [
+            {
+                "params": [m for m in self.masters if m.dim() > 1],
+                "weight_decay": options.weight_decay,
+            },
+            {"params": [m for m in self.masters if m.dim() <= 1], "weight_decay": 0.0},
+        ]
+        betas = options.adam_beta1, options.adam_beta2
+        self.adam = torch.optim.AdamW(groups, betas=betas, eps=options.adam_epsilon, fused=True)
+
+    def step(self, learning_rate: float, loss: float) -> tuple[float, bool]:
+        """Returns the gradient's norm before clipping, and whether the step was applied."""
+        for master in self.masters:
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+        norm = torch.nn.utils.get_total_norm([m.grad for m in self.masters if m.grad is not None])
+        finite = math.isfinite(norm.item()) and math.isfinite(loss)
+        if finite:
+            if self.max_norm:
+                torch.nn.utils.clip_grads_with_norm_(self.masters, self.max_norm, norm)
+            for group in self.adam.param_groups:
+                group["lr"] = learning_rate
+            self.adam.step()
+            self.weights.publish()
+        self.adam.zero_grad()
+        return norm.item(), finite

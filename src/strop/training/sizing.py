@@ -1,0 +1,67 @@
+"""Fills in the options that were left to Strop. The run's config then records the choices."""
+
+import math
+from typing import Any
+
+from strop.data.dataset import Dataset
+from strop.errors import StropError
+from strop.model import Model
+from strop.model.hardware import free_memory
+from strop.options import TrainOptions
+
+# A CPU is at full speed with small micro-batches. A GPU needs large ones.
+MICRO_BATCH_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 8192}
+ACTIVATION_SHARE = 0.6  # of the memory that weights, gradients and the optimizer leave free
+
+
+def fit_to_data(options: TrainOptions, data: Dataset) -> TrainOptions:
+    batches = math.ceil(len(data.examples) / options.batch_size) * options.num_train_epochs
+    repeats = options.num_iterations if options.stage == "grpo" else 1
+    steps = options.max_steps or math.ceil(round(batches, 6)) * repeats
+    defaults = {
+        "max_steps": steps,
+        "eval_steps": math.ceil(steps / 4),
+        "learning_rate": options.default_learning_rate,
+    }
+    return _with_defaults(options, defaults)
+
+
+def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOptions:
+    budget = options.micro_batch_tokens or MICRO_BATCH_TOKENS[model.device.type]
+    longest = max(example.length for example in data.examples)
+    longest += options.max_completion_length if options.stage == "grpo" else 0
+    # A gradient and two moments per trainable weight, and on a CPU two layouts of every weight.
+    reserved = 12 * sum(master.numel() for master in model.weights.masters.values())
+    if model.device.type == "cpu":
+        reserved += 2 * model.network.num_parameters() * model.dtype.itemsize
+    available = (free_memory(model.device) - reserved) * ACTIVATION_SHARE
+    needed = (budget + longest) * _activation_bytes_per_token(model)
+    defaults = {"micro_batch_tokens": budget, "gradient_checkpointing": needed > available}
+    facts = {"dtype": str(model.dtype).removeprefix("torch."), **_adapter_facts(options, model)}
+    return _with_defaults(options, defaults).model_copy(update=facts)
+
+
+def _with_defaults(options: TrainOptions, defaults: dict[str, Any]) -> TrainOptions:
+    unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
+    return options.model_copy(update=unset)
+
+
+def _activation_bytes_per_token(model: Model) -> float:
+    config = model.network.config.get_text_config()
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    per_layer = 7 * config.hidden_size + 3 * inner
+    unfused = 1 if model.decoder.name == "fused" else 3  # separate ops each keep their inputs
+    return config.num_hidden_layers * per_layer * unfused * model.dtype.itemsize
+
+
+def _adapter_facts(options: TrainOptions, model: Model) -> dict[str, Any]:
+    if not model.adapter:
+        return {}
+    config = model.adapter.active_peft_config
+    facts = {"lora_rank": config.r, "lora_alpha": config.lora_alpha}
+    for name, value in facts.items():
+        if name in options.model_fields_set and getattr(options, name) not in (value, None):
+            raise StropError(
+                f"The adapter being trained further has {name} {value}. Leave that option out."
+            )
+    return facts
