@@ -1,6 +1,10 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from support import write_tiny_model
 
 settings.register_profile(
     "quick",
@@ -16,3 +20,14 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of a family."""
+    return functools.cache(lambda family: write_tiny_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def llama(tiny):
+    return tiny("llama")

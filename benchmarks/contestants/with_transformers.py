@@ -1,8 +1,9 @@
 import time
 
 import torch
-from job import Job
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from job import Job
 
 
 def generate(job: Job) -> tuple[int, float]:

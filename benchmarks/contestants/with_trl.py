@@ -1,12 +1,12 @@
 import os
 
 from datasets import Dataset
-from job import Job
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, reward_by_position
 
 from contestants.step_timer import StepTimer
+from job import Job
+from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, reward_by_position
 
 # Larger micro-batches pad more and are slower on a CPU.
 MICRO_BATCH = int(os.environ.get("TRL_MICRO_BATCH", "1"))

@@ -1,7 +1,8 @@
 import time
 
-from job import Job
 from vllm import LLM, SamplingParams
+
+from job import Job
 
 
 def generate(job: Job) -> tuple[int, float]:

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from strop.kernels import Kernels
 from strop.kernels.cpu import cpu_kernels
-from strop.kernels.cpu.matmul import OneDnnMatrix, PanelMatrix, has_native_bfloat16
+from strop.kernels.cpu.matmul import OneDnnMatrix, has_native_bfloat16
+from strop.kernels.cpu.panels import PanelMatrix
 from strop.kernels.layouts import NO_WINDOW, PAGE, Attention, LayerCache, PagedLayout, TreeLayout
+from strop.kernels.reference import Factor, Matrix
 
 TUNED, REFERENCE = cpu_kernels(), Kernels()
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -43,7 +45,7 @@ def assert_same_op(call, inputs, dtype):
     rows=st.sampled_from([1, 2, 5, 7, 64, 250]),
     outputs=st.sampled_from([3, 32, 50, 200]),
     inputs=st.sampled_from([1, 17, 64, 1700]),
-    rank=st.sampled_from([0, 4, 16]),
+    rank=st.sampled_from([1, 4, 16]),
     stored=st.sampled_from([torch.float32, torch.bfloat16]),
 )
 def test_matrix(layout, dtype, rows, outputs, inputs, rank, stored):
@@ -52,28 +54,42 @@ def test_matrix(layout, dtype, rows, outputs, inputs, rank, stored):
         or (dtype is torch.bfloat16 and not has_native_bfloat16())
     ):
         pytest.skip("oneDNN can't run this dtype on this processor")
-    x, weight = (
-        torch.randn(rows, inputs).to(dtype),
-        torch.randn(outputs, inputs).to(stored).to(dtype),
-    )
-    expected, low_rank = x.float() @ weight.float().T, None
-    if rank:
-        pattern = torch.block_diag(
-            torch.ones(outputs // 2, rank), torch.ones(-(-outputs // 2), rank)
-        )
-        low, up = (
-            torch.randn(rows, 2 * rank).to(dtype),
-            (torch.randn_like(pattern) * pattern).to(dtype),
-        )
-        expected += low.float() @ up.float().T
-        low_rank = low, layout(up, pattern.bool())
-    assert_close(layout(weight)(x, low_rank), expected, dtype)
+    x = torch.randn(rows, inputs).to(dtype)
+    weight = torch.randn(outputs, inputs).to(stored).to(dtype)
+    matrix, plain = layout(weight), Matrix(weight.float())
+    assert_close(matrix(x), plain(x.float()), dtype)
+    factors = block_diagonal(2 * rank, inputs), block_diagonal(outputs, 2 * rank)
+    expected = plain.adapted(*factors)(x.float())
+    for pair in zip(matrix.adapted(*factors)(x), expected, strict=True):
+        assert_close(*pair, dtype)
 
 
+def block_diagonal(rows, columns):
+    halves = (rows // 2, columns // 2), (rows - rows // 2, columns - columns // 2)
+    pattern = torch.block_diag(*map(torch.ones, halves))
+    return Factor(torch.randn(rows, columns) * pattern, pattern.bool())
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
+@pytest.mark.parametrize("kind", ["normal", "parallel", "outlier"])
+def test_integer_products_are_as_precise_as_bfloat16(kind, scale):
+    """Parallel vectors give the largest sums, and an outlier the coarsest steps."""
+    x, weight = torch.randn(8, 3000), torch.randn(64, 3000)
+    if kind == "parallel":
+        x, weight = torch.ones_like(x), -torch.ones_like(weight)
+    if kind == "outlier":
+        x[:, 7] = 1000
+    x, weight = (x * scale).bfloat16(), weight.bfloat16()
+    exact = x.double() @ weight.double().T
+    assert (PanelMatrix(weight)(x).double() - exact).norm() <= 2**-8 * exact.norm()
+
+
+@each_dtype
 @pytest.mark.parametrize("width", [7, 64, 96])
-def test_transposed_product_of_column_slices(width):
-    narrow, wide = torch.randn(77, 24)[:, 3:19], torch.randn(77, 200)[:, 5 : 5 + width]
-    assert_close(TUNED.transposed_product(narrow, wide), narrow.T @ wide, torch.float32)
+def test_transposed_product_of_column_slices(dtype, width):
+    narrow, wide = torch.randn(77, 24)[:, 3:19], torch.randn(77, 200).to(dtype)
+    expected = narrow.T @ wide[:, 5 : 5 + width].float()
+    assert_close(TUNED.transposed_product(narrow, wide, 5, width), expected, dtype)
 
 
 @each_dtype
@@ -104,6 +120,7 @@ def test_swiglu_also_far_from_zero(dtype):
 def test_nan_is_not_hidden(dtype):
     x = torch.full((2, 64), torch.nan, dtype=dtype)
     assert TUNED.swiglu(x).isnan().all()
+    assert PanelMatrix(torch.ones(3, 64, dtype=dtype))(x).isnan().all()
     assert TUNED.add_rms_norm(x, None, torch.ones(64, dtype=dtype), 1e-5)[0].isnan().all()
     logits = torch.randn(2, 100).index_fill(1, torch.tensor([40]), torch.nan)
     settings = torch.tensor([[1, 5, 0.5, 0.1, 0.5], [0, 0, 1, 0, 0.5]])

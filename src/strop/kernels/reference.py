@@ -1,5 +1,8 @@
 """Every op in plain torch. These run on any device, and define what the tuned versions compute."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,27 +11,39 @@ from strop.kernels.layouts import PAGE, Attention, LayerCache, PagedLayout, Tree
 
 QUERY_CHUNK = 512  # bounds the attention mask, and the keys gathered for it
 
-LowRank = tuple[Tensor, "Matrix"]
+Adapted = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class Factor(NamedTuple):
+    """One of an adapter's two matrices, in fp32."""
+
+    weight: Tensor
+    pattern: Tensor | None = None  # where it can be non-zero; a tuned layout may skip the rest
 
 
 class Matrix:
-    """A weight [outputs, inputs], ready to multiply by. Calls are not differentiable.
+    """A weight [outputs, inputs], ready to multiply by. Calls are not differentiable."""
 
-    `pattern` marks the entries that can be non-zero, so that a tuned layout may skip the rest.
-    """
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.dtype = weight, weight.dtype
 
-    def __init__(self, weight: Tensor, pattern: Tensor | None = None) -> None:
-        self.weight = weight
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)
 
-    def __call__(self, x: Tensor, low_rank: LowRank | None = None) -> Tensor:
-        """`x @ weight.T`, plus `up(low)` if `low_rank` is `(low, up)`."""
-        product = F.linear(x, self.weight)
-        return product if low_rank is None else product.addmm_(low_rank[0], low_rank[1].weight.T)
+    def adapted(self, first: Factor, second: Factor) -> Adapted:
+        """A function from x to `(self(x) + low @ second.T, low)`, with `low = x @ first.T`."""
+        narrow, wide = first.weight.to(self.dtype), second.weight.to(self.dtype)
+
+        def multiply(x: Tensor) -> tuple[Tensor, Tensor]:
+            low = F.linear(x, narrow)
+            return self(x).addmm_(low, wide.T), low
+
+        return multiply
 
 
-def transposed_product(narrow: Tensor, wide: Tensor) -> Tensor:
-    """`narrow.T @ wide` in fp32, for two tall matrices: a low-rank factor's gradient."""
-    return (narrow.T @ wide).float()
+def transposed_product(narrow: Tensor, wide: Tensor, first: int, count: int) -> Tensor:
+    """`narrow.T` times `count` columns of `wide`, in fp32: the gradient of an adapter's factor."""
+    return (narrow.T.to(wide.dtype) @ wide[:, first : first + count]).float()
 
 
 def add_rms_norm(

@@ -82,19 +82,14 @@ class PaddedDecoder(_ModuleDecoder):
     def __call__(
         self, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Attend
     ) -> Tensor:
-        starts = [0, *(torch.nonzero(positions.diff() != 1)[:, 0] + 1).tolist()]
-        runs = torch.arange(len(positions), device=positions.device).tensor_split(starts[1:])
+        branch_starts = (torch.nonzero(positions.diff() != 1)[:, 0] + 1).tolist()
+        runs = torch.arange(len(positions), device=positions.device).tensor_split(branch_starts)
         leaves = [runs[0]]
         for run in runs[1:]:
             leaves.append(torch.cat([leaves[-1][: positions[run[0]]], run]))
-        sequences = [token_ids[leaf] for leaf in leaves]
-        if _rope_depends_on_length(self.network.config.get_text_config()):
-            outputs = [self._run(sequence[None])[0] for sequence in sequences]
-        else:
-            outputs = list(self._run(pad_sequence(sequences, batch_first=True)))
-        return torch.cat([out[positions[run]] for out, run in zip(outputs, runs, strict=True)])[
-            rows
-        ]
+        outputs = self._run(pad_sequence([token_ids[leaf] for leaf in leaves], batch_first=True))
+        own_parts = [out[positions[run]] for out, run in zip(outputs, runs, strict=True)]
+        return torch.cat(own_parts)[rows]
 
     def _run(self, batch: Tensor) -> Tensor:
         if self.with_head:
@@ -107,11 +102,11 @@ def require_plain_attention(config: Any) -> None:
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise UnsupportedError(f"it has layers of type {', '.join(sorted(others))}")
-    if _rope_depends_on_length(config):
+    if rope_depends_on_length(config):
         raise UnsupportedError("its RoPE changes with the longest sequence in a batch")
 
 
-def _rope_depends_on_length(config: Any) -> bool:
+def rope_depends_on_length(config: Any) -> bool:
     # Dynamic RoPE does too, but only past the context length, where Strop never goes.
     return "longrope" in str(getattr(config, "rope_parameters", None))
 

@@ -18,13 +18,12 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
+def fastest_dtype(device: torch.device, fused: bool) -> torch.dtype:
+    """Without bf16 instructions, only the fused path has fast bf16 products."""
     if device.type == "cpu":
-        from strop.kernels.cpu.matmul import has_native_bfloat16
+        from strop.kernels.cpu.matmul import has_fast_bfloat16, has_native_bfloat16
 
-        fast = has_native_bfloat16()
+        fast = has_fast_bfloat16() if fused else has_native_bfloat16()
     else:
         fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
     return torch.bfloat16 if fast else torch.float32

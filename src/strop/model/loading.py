@@ -1,6 +1,7 @@
 """Loads weights with Transformers, and adapters with PEFT."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,23 +11,45 @@ from transformers.utils import logging
 
 from strop.data.renderer import Renderer
 from strop.errors import StropError
-from strop.model.hardware import choose_device, choose_dtype
+from strop.kernels import select_kernels
+from strop.model.decoder import UnsupportedError
+from strop.model.fused import is_llama_shaped
+from strop.model.hardware import choose_device, fastest_dtype
 from strop.model.model import Model
+from strop.model.paths import choose_path
 from strop.model.weights import TrainableWeights
-from strop.options import ModelOptions, TrainOptions
+from strop.options import EngineOptions, TrainOptions
 from strop.runs.source import Source, find_file, loading
 
 
-def load_model(source: Source, renderer: Renderer, options: ModelOptions) -> Model:
+def load_model(source: Source, renderer: Renderer, options: EngineOptions) -> Model:
     """Frozen, unless `options` are those of a training run."""
-    tuner = options.tuner_type if isinstance(options, TrainOptions) else None
     device = choose_device(options.device)
-    dtype = choose_dtype(options.dtype, device)
+    if options.dtype != "auto":
+        return _load(source, renderer, options, device, getattr(torch, options.dtype))
+    if_fused, otherwise = fastest_dtype(device, fused=True), fastest_dtype(device, fused=False)
+    if if_fused != otherwise and options.infer_backend != "transformers":
+        with suppress(UnsupportedError):
+            return _load(source, renderer, options, device, if_fused, fused_only=True)
+    return _load(source, renderer, options, device, otherwise)
+
+
+def _load(
+    source: Source,
+    renderer: Renderer,
+    options: EngineOptions,
+    device: torch.device,
+    dtype: torch.dtype,
+    fused_only: bool = False,
+) -> Model:
+    tuner = options.tuner_type if isinstance(options, TrainOptions) else None
     with loading(source.name):
         network = _load_network(source, torch.float32 if tuner == "full" else dtype)
         adapter = (
             _load_adapter(network, source.adapter, tuner == "lora") if source.adapter else None
         )
+    if fused_only and not is_llama_shaped(network):
+        raise UnsupportedError
     if tuner == "full":
         network, adapter = adapter.merge_and_unload() if adapter else network, None
         network.requires_grad_(True)
@@ -34,7 +57,9 @@ def load_model(source: Source, renderer: Renderer, options: ModelOptions) -> Mod
         adapter = _new_adapter(network, options)
     network.to(device).eval()  # the model's own dropout stays off
     originals = _cast_down(network, dtype) if tuner == "full" else {}
-    return Model(network, adapter, TrainableWeights(network, originals), renderer)
+    weights = TrainableWeights(network, originals)
+    decoder, head = choose_path(network, select_kernels(device, dtype), weights.version, fused_only)
+    return Model(network, adapter, weights, renderer, decoder, head)
 
 
 def _load_network(source: Source, dtype: torch.dtype) -> Any:

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,31 +9,28 @@ from torch import Tensor
 
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample
-from strop.kernels import select_kernels
 from strop.model.attention import Attend, AttendToAncestors, Past
-from strop.model.head import find_targets
-from strop.model.paths import choose_path
+from strop.model.decoder import Decoder, rope_depends_on_length
+from strop.model.head import Head, find_targets
 from strop.model.weights import TrainableWeights
 from strop.stream import Plan, Stream, Trunk, plan_micro_batches
 
 
+@dataclass(eq=False, repr=False)
 class Model:
     """One set of weights, for the trainer and the engine alike."""
 
-    def __init__(
-        self, network: Any, adapter: Any | None, weights: TrainableWeights, renderer: Renderer
-    ) -> None:
-        """`network` is the Transformers model, and `adapter` the PEFT model around it, if any."""
-        self.network, self.adapter, self.weights, self.renderer = (
-            network,
-            adapter,
-            weights,
-            renderer,
-        )
-        self.device: torch.device = network.device
-        self.dtype: torch.dtype = network.dtype
-        self.kernels = select_kernels(self.device, self.dtype)
-        self.decoder, self.head = choose_path(network, self.kernels, weights.version)
+    network: Any  # the Transformers model
+    adapter: Any | None  # the PEFT model around it
+    weights: TrainableWeights
+    renderer: Renderer
+    decoder: Decoder
+    head: Head
+
+    def __post_init__(self) -> None:
+        self.device: torch.device = self.network.device
+        self.dtype: torch.dtype = self.network.dtype
+        self.kernels = self.head.kernels
 
     def hidden_states(
         self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, attend: Attend
@@ -50,6 +48,8 @@ class Model:
         To get gradients, call `backward` on each loss before asking for the next, and go on to the
         end: shared prefixes get their backward pass once all their branches have had theirs.
         """
+        if rope_depends_on_length(self.network.config.get_text_config()):
+            budget = 1  # a longer neighbour would change a sample's positions
         return self._walk(plan_micro_batches(samples, budget, self.decoder.uses_attend), None)
 
     @torch.no_grad()

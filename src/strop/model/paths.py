@@ -24,7 +24,9 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 PROBE_LENGTH, PROBE_WINDOW = 12, 5
 
 
-def choose_path(network: Any, kernels: Kernels, version: WeightVersion) -> tuple[Decoder, Head]:
+def choose_path(
+    network: Any, kernels: Kernels, version: WeightVersion, fused_only: bool = False
+) -> tuple[Decoder, Head]:
     # SDPA leaves out soft-capping, so such a model is itself only with eager attention.
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")
@@ -48,6 +50,8 @@ def choose_path(network: Any, kernels: Kernels, version: WeightVersion) -> tuple
                 decoder, chosen_head = build()
                 _check(network, decoder, chosen_head, stream, expected)
             except Exception as error:  # foreign model code can fail in any way
+                if fused_only:
+                    raise UnsupportedError from error
                 problems.append(first_line(error))
                 network.set_attn_implementation(own_attention)
                 continue

@@ -1,6 +1,5 @@
 """Linear layers that read the same input, with their LoRA adapters, as one product."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from strop.kernels import Kernels
-from strop.kernels.reference import Matrix
+from strop.kernels.reference import Adapted, Factor, Matrix
 
 
 @dataclass
@@ -54,7 +53,10 @@ class Projection:
                 up, scale = layer.lora_B[name].weight, layer.scaling[name]
                 self.adapters.append(_Adapter(down.weight, up, scale, outputs, ranks))
                 self.rank = ranks.stop
-        self._layouts: dict[tuple[str, bool], tuple[int, Matrix]] = {}
+        # Layouts for the forward (False) and backward (True) product, made when first needed.
+        self._bases: dict[bool, Matrix] = {}
+        self._adapted: dict[bool, Adapted] = {}
+        self._version = version.number
 
     def __call__(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
@@ -69,39 +71,33 @@ class Projection:
         return any(weight.requires_grad for weight in self.weights)
 
     def multiply(self, x: Tensor, backward: bool = False) -> tuple[Tensor, Tensor | None]:
-        """`x @ W.T` (or `x @ W`, backward) with the adapters' share, and the low-rank step of it."""
-        base = self._layout("base", backward)
+        """`x @ W.T` (or `x @ W`, backward) with the adapters' share, and that share's first step."""
+        if self._version != self.version.number:
+            self._version = self.version.number
+            self._adapted.clear()
+            if self.trains_base:
+                self._bases.clear()
+        if backward not in self._bases:
+            weight = self.joined.T if backward else self.joined
+            self._bases[backward] = self.kernels.prepare_matrix(weight)
         if not self.adapters:
-            return base(x), None
-        first, second = ("up", "down") if backward else ("down", "up")
-        low = self._layout(first, backward)(x)
-        return base(x, (low, self._layout(second, backward))), low
+            return self._bases[backward](x), None
+        if backward not in self._adapted:
+            self._adapted[backward] = self._bases[backward].adapted(*self._factors(backward))
+        return self._adapted[backward](x)
 
-    def _layout(self, name: str, transposed: bool) -> Matrix:
-        version = self.version.number if name != "base" or self.trains_base else -1
-        cached = self._layouts.get((name, transposed))
-        if cached is None or cached[0] != version:
-            source: Callable[[], list[Tensor]] = getattr(self, f"_{name}")
-            with torch.no_grad():
-                parts = [part.T if transposed else part for part in source()]
-                cached = version, self.kernels.prepare_matrix(*parts)
-            self._layouts[name, transposed] = cached
-        return cached[1]
-
-    def _base(self) -> list[Tensor]:
-        return [self.joined]
-
-    def _down(self) -> list[Tensor]:
-        return [torch.cat([adapter.down for adapter in self.adapters]).to(self.joined.dtype)]
-
-    def _up(self) -> list[Tensor]:
-        """Block-diagonal, with the pattern of its blocks."""
-        up = self.joined.new_zeros(len(self.joined), self.rank)
+    @torch.no_grad()
+    def _factors(self, backward: bool) -> tuple[Factor, Factor]:
+        """All adapters as one: their A matrices stacked, and their B matrices on a diagonal."""
+        down = torch.cat([adapter.down for adapter in self.adapters]).float()
+        up = down.new_zeros(len(self.joined), self.rank)
         pattern = torch.zeros_like(up, dtype=torch.bool)
         for adapter in self.adapters:
             up[adapter.outputs, adapter.ranks] = adapter.up * adapter.scale
             pattern[adapter.outputs, adapter.ranks] = True
-        return [up, pattern]
+        if backward:
+            return Factor(up.T, pattern.T), Factor(down.T)
+        return Factor(down), Factor(up, pattern)
 
 
 def _join_in_place(weights: list[Tensor]) -> Tensor:
@@ -129,12 +125,12 @@ class _Project(torch.autograd.Function):
         d_x, d_low = projection.multiply(d_out, backward=True)
         d_weights = [None] * len(projection.weights)
         if projection.trains_base:
-            d_weights = (d_out.T @ x).split(projection.widths)
+            d_weights = projection.kernels.prepare_matrix(x.T)(d_out.T).split(projection.widths)
         d_factors: list[Tensor | None] = [None] * 2 * len(projection.adapters)
         if d_low is not None and x is not None:
             product = projection.kernels.transposed_product
-            d_down, d_factors = product(d_low, x), []
+            d_down, d_factors = product(d_low, x, 0, x.shape[1]), []
             for adapter in projection.adapters:
-                d_up = product(low[:, adapter.ranks], d_out[:, adapter.outputs])
+                d_up = product(low[:, adapter.ranks], d_out, adapter.outputs.start, len(adapter.up))
                 d_factors += [d_down[adapter.ranks], d_up.T * adapter.scale]
         return None, d_x, *d_weights, *d_factors

@@ -2,12 +2,11 @@
 
 from strop.options.parsing import parse_options
 from strop.options.sampling import SamplingOptions
-from strop.options.schema import DataOptions, EngineOptions, ModelOptions, TrainOptions
+from strop.options.schema import DataOptions, EngineOptions, TrainOptions
 
 __all__ = [
     "DataOptions",
     "EngineOptions",
-    "ModelOptions",
     "SamplingOptions",
     "TrainOptions",
     "parse_options",

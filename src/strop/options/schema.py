@@ -62,7 +62,7 @@ class ModelOptions(TokenizerOptions):
     """Hardware"""
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The precision of the computation. `auto` is bfloat16 where the hardware has it, and otherwise
+    """The precision of the computation. `auto` is bfloat16 where that is faster, and otherwise
     float32."""
     device: str = "auto"
     """`auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""

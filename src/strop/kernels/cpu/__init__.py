@@ -4,7 +4,7 @@ import ctypes
 import platform
 
 from strop.kernels import Kernels
-from strop.kernels.cpu import logits, matmul, paged_attention, pointwise, tree_attention
+from strop.kernels.cpu import logits, matmul, paged_attention, panels, pointwise, tree_attention
 
 
 def cpu_kernels() -> Kernels:
@@ -12,7 +12,7 @@ def cpu_kernels() -> Kernels:
     return Kernels(
         name="cpu",
         prepare_matrix=matmul.prepare_matrix,
-        transposed_product=matmul.transposed_product,
+        transposed_product=panels.transposed_product,
         add_rms_norm=pointwise.AddRmsNorm.run,
         split_and_rotate=pointwise.SplitAndRotate.run,
         swiglu=pointwise.SwiGlu.run,

@@ -141,6 +141,11 @@ def exp(x: Any) -> Any:
 
 
 @serial
+def store_integer(pointer: Pointer, index: int, value: Any) -> None:
+    pointer[index] = np.int32(np.rint(value))
+
+
+@serial
 def largest(values: Pointer, count: int) -> Any:
     top = MINUS_INFINITY
     for i in range(count):

@@ -2,6 +2,8 @@
 
 It keeps a tile of up to `ROWS` x `COLUMNS` sums in vector registers. LLVM does not find that from
 plain loops, so the loop is written as portable vector IR, which it lowers for any processor.
+
+B's element type selects the arithmetic: float32, bf16 (as uint16), or pairs of int16 (as int32).
 """
 
 from typing import Any
@@ -21,65 +23,94 @@ _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 
 
-def _vector_pointer(builder: Any, pointer: Any, index: int, kind: Any = _FLOATS) -> Any:
-    return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [_INT(index)])
+def _halves(builder: Any, pointer: Any, kind: Any) -> list[Any]:
+    """Pointers to the two vectors that make up `COLUMNS` values."""
+    return [builder.gep(builder.bitcast(pointer, kind.as_pointer()), [_INT(i)]) for i in (0, 1)]
 
 
-def _load_row(builder: Any, pointer: Any, bfloat16: bool) -> list[Any]:
+def _broadcast(builder: Any, pointer: Any) -> Any:
+    scalar = builder.load(pointer)
+    blank = ir.VectorType(scalar.type, LANES)(None)
+    return builder.shuffle_vector(
+        builder.insert_element(blank, scalar, _INT(0)), blank, _INTS(None)
+    )
+
+
+def _load_row(builder: Any, pointer: Any, element: Any) -> list[Any]:
     """`COLUMNS` values as two vectors: the halves, or for bf16 the even and the odd columns."""
-    if not bfloat16:
-        return [builder.load(_vector_pointer(builder, pointer, half), align=4) for half in (0, 1)]
-    pairs = builder.load(_vector_pointer(builder, pointer, 0, _INTS), align=2)
+    kind = _FLOATS if element == types.float32 else _INTS
+    if element != types.uint16:
+        return [builder.load(half, align=4) for half in _halves(builder, pointer, kind)]
+    pairs = builder.load(_halves(builder, pointer, kind)[0], align=2)
     even = builder.shl(pairs, _INTS([16] * LANES))
     odd = builder.and_(pairs, _INTS([-0x10000] * LANES))
     return [builder.bitcast(even, _FLOATS), builder.bitcast(odd, _FLOATS)]
 
 
-def _store_row(builder: Any, pointer: Any, sums: list[Any], bfloat16: bool, add: Any) -> None:
-    if bfloat16:
-        order = [column // 2 + column % 2 * LANES for column in range(COLUMNS)]
-        sums = [builder.shuffle_vector(*sums, _INTS(o)) for o in (order[:LANES], order[LANES:])]
-    targets = [_vector_pointer(builder, pointer, half) for half in (0, 1)]
+def _multiply_add(builder: Any, first: Any, second: Any, total: Any) -> Any:
+    if total.type == _FLOATS:
+        kind, name = ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(function, [first, second, total])
+    # LLVM turns all this into one `vpmaddwd`, which does two multiplications per lane.
+    shorts, wide = ir.VectorType(ir.IntType(16), COLUMNS), ir.VectorType(_INT, COLUMNS)
+    products = builder.mul(
+        *(builder.sext(builder.bitcast(v, shorts), wide) for v in (first, second))
+    )
+    picks = (_INTS(list(range(start, COLUMNS, 2))) for start in (0, 1))
+    return builder.add(
+        total, builder.add(*(builder.shuffle_vector(products, products, p) for p in picks))
+    )
+
+
+def _store_row(builder: Any, pointer: Any, sums: list[Any], add: Any) -> None:
+    pairs = list(zip(_halves(builder, pointer, _FLOATS), sums, strict=True))
     with builder.if_else(add) as (adding, replacing):
         with adding:
-            for target, total in zip(targets, sums, strict=True):
+            for target, total in pairs:
                 builder.store(builder.fadd(builder.load(target, align=4), total), target, align=4)
         with replacing:
-            for target, total in zip(targets, sums, strict=True):
+            for target, total in pairs:
                 builder.store(total, target, align=4)
 
 
-def _emit_tile(builder: Any, rows: int, bfloat16: bool, arguments: list[Any]) -> None:
-    c, c_row, a, a_row, a_step, b, b_step, _, depth, add = arguments
-    multiply_add = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
-    )
+def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> None:
+    c, c_row, a, a_row, a_step, b, b_step, _, depth, add, row_scales, column_scales = arguments
 
     def moved(pointer: Any, stride: Any, count: Any) -> Any:
         return builder.gep(pointer, [builder.mul(stride, count)])
 
-    zeros = _FLOATS([0.0] * LANES)
+    zeros = (_INTS if element == types.int32 else _FLOATS)(None)
     sums = [[cgutils.alloca_once_value(builder, zeros) for _ in (0, 1)] for _ in range(rows)]
     with cgutils.for_range(builder, depth) as loop:
-        operands = _load_row(builder, moved(b, b_step, loop.index), bfloat16)
+        operands = _load_row(builder, moved(b, b_step, loop.index), element)
         column = moved(a, a_step, loop.index)
         for row in range(rows):
-            scalar = builder.load(moved(column, a_row, depth.type(row)))
-            spread = builder.shuffle_vector(
-                builder.insert_element(zeros, scalar, _INT(0)), zeros, _INTS([0] * LANES)
-            )
+            spread = _broadcast(builder, moved(column, a_row, depth.type(row)))
             for total, operand in zip(sums[row], operands, strict=True):
-                product = builder.call(multiply_add, [spread, operand, builder.load(total)])
-                builder.store(product, total)
+                builder.store(_multiply_add(builder, spread, operand, builder.load(total)), total)
     for row in range(rows):
         totals = [builder.load(total) for total in sums[row]]
-        _store_row(builder, moved(c, c_row, depth.type(row)), totals, bfloat16, add)
+        if element == types.uint16:
+            order = [column // 2 + column % 2 * LANES for column in range(COLUMNS)]
+            totals = [
+                builder.shuffle_vector(*totals, _INTS(o)) for o in (order[:LANES], order[LANES:])
+            ]
+        elif element == types.int32:
+            scale = _broadcast(builder, builder.gep(row_scales, [_INT(row)]))
+            totals = [
+                builder.fmul(builder.fmul(builder.sitofp(total, _FLOATS), by_column), scale)
+                for total, by_column in zip(
+                    totals, _load_row(builder, column_scales, types.float32), strict=True
+                )
+            ]
+        _store_row(builder, moved(c, c_row, depth.type(row)), totals, add)
 
 
 @intrinsic
 def _tile(
-    _: Any, c: Any, c_row: Any, a: Any, a_row: Any, a_step: Any,
-    b: Any, b_step: Any, rows: Any, depth: Any, add: Any,
+    _: Any, c: Any, c_row: Any, a: Any, a_row: Any, a_step: Any, b: Any, b_step: Any,
+    rows: Any, depth: Any, add: Any, row_scales: Any, column_scales: Any,
 ) -> Any:  # fmt: skip
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         done = builder.append_basic_block("done")
@@ -88,12 +119,29 @@ def _tile(
             block = builder.append_basic_block(f"rows{count}")
             by_rows.add_case(count, block)
             builder.position_at_end(block)
-            _emit_tile(builder, count, b.dtype == types.uint16, arguments)
+            _emit_tile(builder, count, b.dtype, arguments)
             builder.branch(done)
         builder.position_at_end(done)
 
-    size = types.intp
-    return types.void(c, size, a, size, size, b, size, size, size, types.boolean), emit
+    size, flag = types.intp, types.boolean
+    return types.void(c, size, a, size, size, b, size, size, size, flag, c, c), emit
+
+
+@serial
+def multiply_scaled_strip(
+    c: Pointer, c_row: int, a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int,
+    rows: int, depth: int, add: bool, row_scales: Pointer, column_scales: Pointer,
+) -> None:  # fmt: skip
+    """`multiply_strip`, where sums of integers become floats through a scale per row and column."""
+    tiles = (rows + ROWS - 1) // ROWS
+    row = 0
+    for tile in range(tiles):
+        count = (rows - row) // (tiles - tile)  # even tiles: a short one would starve the FMA units
+        _tile(
+            at(c, row * c_row), c_row, at(a, row * a_row), a_row, a_step, b, b_step,
+            count, depth, add, at(row_scales, row), column_scales,
+        )  # fmt: skip
+        row += count
 
 
 @serial
@@ -105,10 +153,4 @@ def multiply_strip(
 
     `*_row` and `*_step` are strides between rows and along the depth. A may thus be transposed.
     """
-    tiles = (rows + ROWS - 1) // ROWS
-    row = 0
-    for tile in range(tiles):
-        count = (rows - row) // (tiles - tile)  # even tiles: a short one would starve the FMA units
-        c_tile, a_tile = at(c, row * c_row), at(a, row * a_row)
-        _tile(c_tile, c_row, a_tile, a_row, a_step, b, b_step, count, depth, add)
-        row += count
+    multiply_scaled_strip(c, c_row, a, a_row, a_step, b, b_step, rows, depth, add, c, c)
