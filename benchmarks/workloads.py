@@ -1,6 +1,7 @@
 """The work that every contestant is given. Standard library only: each environment imports it."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,9 @@ SYSTEM = "Solve the problem step by step, and end with a line of the form: #### 
 LORA_RANK = 16
 LORA_ALPHA = 32
 LEARNING_RATE = 1e-5
+# Rows per forward pass for the peers. More of them pad more, and are slower on a CPU.
+PEER_MICRO_BATCH = int(os.environ.get("PEER_MICRO_BATCH", "2"))
+COMPILE = "compile"  # not timed: it fills Strop's cache of compiled kernels
 
 Messages = list[dict[str, str]]
 
@@ -29,6 +33,7 @@ class Workload:
 
 
 WORKLOADS = {
+    COMPILE: Workload("grpo", (), rows=1, max_new_tokens=4),
     "rollout": Workload("generate", ("vllm", "transformers")),
     "rollout-few-shot": Workload("generate", ("vllm",), worked_examples=4),
     "single": Workload("generate", ("vllm", "transformers"), rows=1, samples=1),
@@ -39,7 +44,7 @@ WORKLOADS = {
 
 
 def conversations(workload: Workload, data: Path) -> list[Messages]:
-    """One conversation per row, ending with its answer. Worked examples come from the file's end."""
+    """One conversation per row, ending with its answer. Worked examples are the last rows."""
     rows = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines() if line]
 
     def exchange(row: dict[str, str]) -> Messages:

@@ -1,15 +1,11 @@
-import os
-
 from datasets import Dataset
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from contestants.step_timer import StepTimer
 from job import Job
-from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, reward_by_position
+from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, PEER_MICRO_BATCH, reward_by_position
 
-# Larger micro-batches pad more and are slower on a CPU.
-MICRO_BATCH = int(os.environ.get("TRL_MICRO_BATCH", "1"))
 LORA = LoraConfig(
     r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
 )
@@ -22,8 +18,8 @@ def common_settings(job: Job, samples_per_step: int) -> dict[str, object]:
         "bf16": job.dtype == "bfloat16",
         "model_init_kwargs": {"dtype": job.dtype},
         "gradient_checkpointing": False,
-        "per_device_train_batch_size": MICRO_BATCH,
-        "gradient_accumulation_steps": samples_per_step // MICRO_BATCH,
+        "per_device_train_batch_size": PEER_MICRO_BATCH,
+        "gradient_accumulation_steps": samples_per_step // PEER_MICRO_BATCH,
         "learning_rate": LEARNING_RATE,
         "max_steps": job.workload.steps,
         "logging_steps": 1,

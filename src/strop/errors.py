@@ -1,9 +1,19 @@
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class StropError(ValueError):
     """A problem that the user can fix. The command shows its message, without a traceback."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Says where a problem inside the block is."""
+    try:
+        yield
+    except StropError as error:
+        raise StropError(f"{place}: {error}") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -42,7 +42,11 @@ class _Version(argparse.Action):
 
 
 def parse_command(commands: dict[str, Command], arguments: list[str]) -> Call:
-    parser = _Parser(prog="strop", description="Fast post-training for language models.")
+    parser = _Parser(
+        prog="strop",
+        description="Fast post-training for language models.",
+        argument_default=argparse.SUPPRESS,
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in commands.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from strop.data.rows import Row, read_rows
-from strop.errors import StropError, suggestion
+from strop.errors import StropError, located, suggestion
 
 Message = dict[str, str]
 
@@ -50,10 +50,8 @@ class Conversation:
 def read_conversations(sources: Sequence[str | dict[str, Any]], stage: str) -> list[Conversation]:
     conversations = []
     for index, row in enumerate(read_rows(sources)):
-        try:
+        with located(row.place):
             conversations.append(_conversation(index, row, needs_answer=stage == "sft"))
-        except StropError as error:
-            raise StropError(f"{row.place}: {error}") from None
     return conversations
 
 

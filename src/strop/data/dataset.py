@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from strop.console import say
 from strop.data.conversation import Conversation
 from strop.data.sample import Sample, make_sample
-from strop.errors import StropError
+from strop.errors import StropError, located
 from strop.options import DataOptions
 
 if TYPE_CHECKING:
@@ -37,15 +37,13 @@ def encode(conversations: list[Conversation], renderer: Renderer, options: DataO
     limit = min(options.max_length or room, room)
     dataset = Dataset()
     for conversation in conversations:
-        try:
+        with located(conversation.place):
             if prompts_only:
                 samples = [
                     make_sample(conversation.row, renderer.prompt_ids(conversation.prompt), [])
                 ]
             else:
                 samples = renderer.samples(conversation)
-        except StropError as error:
-            raise StropError(f"{conversation.place}: {error}") from None
         example = Example(conversation, samples)
         if example.length <= limit:
             dataset.examples.append(example)

@@ -10,7 +10,7 @@ from typing import Any
 
 from strop.data.conversation import Message, check_messages
 from strop.engine.sequence import Completion, Request, Sequence
-from strop.errors import StropError
+from strop.errors import StropError, located
 from strop.model import Model
 from strop.options import EngineOptions, SamplingOptions, parse_options
 
@@ -133,10 +133,8 @@ class Engine(ABC):
         prompts = [prompts] if isinstance(prompts, str) else prompts
         requests = []
         for number, prompt in enumerate(prompts):
-            try:
+            with located(f"Prompt {number}"):
                 requests.append(Request(self._token_ids(prompt), options))
-            except StropError as error:
-                raise StropError(f"Prompt {number}: {error}") from None
         return requests
 
     def _token_ids(self, prompt: Any) -> list[int]:

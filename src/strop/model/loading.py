@@ -100,18 +100,13 @@ def _new_adapter(network: Any, options: TrainOptions) -> Any:
         task_type="CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha or 2 * options.lora_rank,
-        target_modules=_linear_layers(network),
+        target_modules="all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
     )
-    with torch.random.fork_rng(devices=[]):  # PEFT draws from the global generator
+    # PEFT draws from the global generator.
+    with torch.random.fork_rng(devices=[]), loading(options.model):
         torch.default_generator.manual_seed(options.seed)
         return get_peft_model(network, config)
-
-
-def _linear_layers(network: Any) -> list[str]:
-    head = network.get_output_embeddings()
-    linear = [(n, m) for n, m in network.named_modules() if isinstance(m, nn.Linear | Conv1D)]
-    return sorted({name.rpartition(".")[2] for name, module in linear if module is not head})
 
 
 def _cast_down(network: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -71,7 +71,7 @@ class Projection:
         return any(weight.requires_grad for weight in self.weights)
 
     def multiply(self, x: Tensor, backward: bool = False) -> tuple[Tensor, Tensor | None]:
-        """`x @ W.T` (or `x @ W`, backward) with the adapters' share, and that share's first step."""
+        """`x @ W.T` (or `x @ W`, backward) with the adapters' share, and its low-rank step."""
         if self._version != self.version.number:
             self._version = self.version.number
             self._adapted.clear()

@@ -6,7 +6,9 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100})(?:\.\d{1,100})?|(?<![\w.])\.\d{1,100})"
+from strop.errors import StropError
+
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,100})(?:\.\d{1,100})?|(?<![\w.])\.\d{1,100})"
 # A hyphen right after a number or a word is a dash or a subtraction, not a sign.
 _NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?{_DIGITS}(?:/[1-9]\d{{0,100}})?")
 _LIST_SEPARATOR = re.compile(r"(?:[\s,;|$%*]|\bor\b|\band\b|\bmaybe\b)+", re.IGNORECASE)
@@ -27,14 +29,18 @@ def accuracy(completions: list[Any], solution: list[Any], **_: Any) -> list[floa
     ]
 
 
-def is_correct(completion: str, solution: Any) -> bool:
-    if solution is None:
-        raise ValueError("the row has no 'answer' or 'solution' to compare with")
+def solution_text(solution: Any) -> str:
     if type(solution) is float:
-        solution = f"{Decimal(str(solution)):f}"
-    elif not isinstance(solution, str | int):
-        raise ValueError(f"the solution should be text or a number, not {solution!r:.60}")
-    completion, solution = _simplify(completion), _simplify(str(solution))
+        return f"{Decimal(str(solution)):f}"
+    if not isinstance(solution, str | int) or not str(solution).strip():
+        raise StropError(
+            f"accuracy needs text or a number as 'answer' or 'solution', not {solution!r:.60}."
+        )
+    return str(solution)
+
+
+def is_correct(completion: str, solution: Any) -> bool:
+    completion, solution = _simplify(completion), _simplify(solution_text(solution))
     gold = (_marked(solution) or [solution])[-1]
     marked = _marked(completion)
     if len(numbers := list(_NUMBER.finditer(gold))) == 1 and _is_quantity(gold, numbers[0]):

@@ -11,7 +11,8 @@ from typing import Any
 
 from strop.data.conversation import Conversation
 from strop.engine import Completion
-from strop.errors import StropError, first_line
+from strop.errors import StropError, first_line, located
+from strop.rl.accuracy import accuracy, solution_text
 from strop.rl.reward_functions import RewardFunction
 
 
@@ -40,6 +41,9 @@ class Scorer:
         # Every call gets every column, whichever rows happen to be in its batch.
         self.columns = list(dict.fromkeys(name for row in conversations for name in row.cells))
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
+        for row in conversations if accuracy in functions.values() else ():
+            with located(row.place):
+                solution_text(row.solution)
         keywords = self._keywords([], [], Scores())
         for name, function in functions.items():
             try:

@@ -11,7 +11,7 @@ SHORTEST_TRUNK = 16  # a shorter prefix costs less to repeat than a pass of its 
 
 @dataclass(frozen=True)
 class Trunk:
-    """A prefix that several micro-batches share. It runs forward before them, and backward after."""
+    """A prefix that several micro-batches share. It runs forward before, and backward after."""
 
     prefix: Stream
     branches: "Plan"

@@ -1,5 +1,6 @@
 """Progress for the person who watches: a bar in a terminal, and plain lines in a log."""
 
+import re
 import time
 from collections import deque
 from datetime import timedelta
@@ -19,6 +20,7 @@ STEPS_WITHOUT_SIGNAL = 5
 class Display:
     def __init__(self, steps: int, headline: str) -> None:
         self.steps, self.headline = steps, headline
+        self.label = re.sub("/(.*)", r" (\1)", headline)
         console = Console(stderr=True)
         columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=console, disable=not console.is_terminal)
@@ -43,7 +45,7 @@ class Display:
         seconds, tokens = (sum(m[name] for m in self.recent) for name in ("seconds", "tokens"))
         left = timedelta(seconds=round(seconds / len(self.recent) * (self.steps - step)))
         line = (
-            f"step {step}/{self.steps}  {self.headline} {_number(metrics[self.headline])}  "
+            f"step {step}/{self.steps}  {self.label} {_number(metrics[self.headline])}  "
             f"{tokens / seconds:,.0f} tokens/s  {left} left"
         )
         self.bar.update(self.task, completed=step, description=line)
@@ -59,18 +61,17 @@ class Display:
         score = _number(result.metrics[self.headline])
         self.before = self.before or result
         if step < self.steps:
-            say(f"Held-out {self.headline} at step {step}: {score}")
+            say(f"Held-out {self.label} at step {step}: {score}")
             return
         pairs = zip(self.before.completions[:SHOWN_ANSWERS], result.completions, strict=False)
         for before, after in pairs:
             prompt = after["prompt"]
             say(f"\n{_short(prompt if isinstance(prompt, str) else prompt[-1]['content'])}")
             for label, record in ("before", before), ("after ", after):
-                say(
-                    f"  {label} (reward {_number(record['reward'])}): {_short(record['completion'])}"
-                )
+                reward = _number(record["reward"])
+                say(f"  {label} (reward {reward}): {_short(record['completion'])}")
         first = _number(self.before.metrics[self.headline])
-        say(f"\nHeld-out {self.headline}: {first} before, {score} after")
+        say(f"\nHeld-out {self.label}: {first} before, {score} after")
 
 
 def _number(value: float | None) -> str:

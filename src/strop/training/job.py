@@ -61,9 +61,7 @@ def run_training(options: TrainOptions) -> Run:
 
 def _mention_unused(options: TrainOptions) -> None:
     if unused := sorted(name for name in options.model_fields_set if not options.applies(name)):
-        say(
-            f"No effect on {options.stage} with tuner_type {options.tuner_type}: {', '.join(unused)}"
-        )
+        say(f"No effect on {options.stage} with {options.tuner_type} tuning: {', '.join(unused)}")
 
 
 def _repeatable(options: TrainOptions, model: str, writer: RunWriter) -> dict[str, Any]:

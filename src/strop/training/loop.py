@@ -25,8 +25,8 @@ def train(
     writer.update_status(max_steps=steps, path=model.decoder.name)
     trainable = sum(master.numel() for master in optimizer.masters)
     say(
-        f"Training {trainable:,} weights for {steps:,} steps, in {options.dtype} on {model.device}, "
-        f"on the {model.decoder.name} path. Run folder: {writer.path}"
+        f"Training {trainable:,} weights for {steps:,} steps, in {options.dtype} "
+        f"on {model.device}, on the {model.decoder.name} path. Run folder: {writer.path}"
     )
     with Display(steps, stage.headline) as display:
         _validate(stage, 0, writer, display)

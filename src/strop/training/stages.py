@@ -73,8 +73,6 @@ class SftStage:
 
 
 class GrpoStage:
-    headline = "reward"
-
     def __init__(
         self,
         model: Model,
@@ -84,6 +82,9 @@ class GrpoStage:
         scorer: Scorer,
     ) -> None:
         self.model, self.options, self.data, self.validation = model, options, data, validation
+        self.headline = (
+            f"reward/{next(iter(scorer.functions))}" if len(scorer.functions) == 1 else "reward"
+        )
         self.scorer, self.engine = scorer, engine_for(model, options)
         self.objective: Objective = GrpoObjective(
             options.epsilon, options.beta, options.importance_sampling_cap

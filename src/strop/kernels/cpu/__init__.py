@@ -5,9 +5,11 @@ import platform
 
 from strop.kernels import Kernels
 from strop.kernels.cpu import logits, matmul, paged_attention, panels, pointwise, tree_attention
+from strop.kernels.cpu.scalars import use_torchs_thread_count
 
 
 def cpu_kernels() -> Kernels:
+    use_torchs_thread_count()
     _keep_freed_memory()
     return Kernels(
         name="cpu",

@@ -155,7 +155,8 @@ def _multiply(
                         at(x, top * depth + start), depth, 1,
                         at(values, (panel * depth + start) * COLUMNS), COLUMNS,
                         bottom - top, min(end, spans[panel, 1]) - start, part > 0,
-                        at(x_scales, part * rows + top), at(scales, (part * panels + panel) * COLUMNS),
+                        at(x_scales, part * rows + top),
+                        at(scales, (part * panels + panel) * COLUMNS),
                     )  # fmt: skip
             for panel in range(first, first + count if rank else 0):
                 start = low_spans[panel, 0]

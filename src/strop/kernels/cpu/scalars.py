@@ -4,7 +4,9 @@ Inner loops use pointers, because array indexing checks for negative indices and
 and either keeps LLVM from vectorizing. bf16 travels as uint16, which NumPy and Numba know.
 """
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -35,8 +37,18 @@ _SETTINGS: dict[str, Any] = {
 ZERO, ONE, MINUS_INFINITY = np.float32(0), np.float32(1), np.float32("-inf")
 
 
+_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), Path(__file__).parents[1] / "layouts.py"])
+_SOURCE_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
+
+
+def _compiled(function: Function, **settings: Any) -> Function:
+    # Numba's cache watches only a function's own file, but kernels inline code from other files.
+    function.__qualname__ += f"_{_SOURCE_DIGEST:x}"
+    return cast(Function, numba.njit(**_SETTINGS, **settings)(function))
+
+
 def serial(function: Function) -> Function:
-    return cast(Function, numba.njit(**_SETTINGS)(function))
+    return _compiled(function)
 
 
 def parallel(function: Function) -> Function:
@@ -44,16 +56,23 @@ def parallel(function: Function) -> Function:
     # Only `prange` is wanted. Numba's other rewrites cost compile time and gain nothing here.
     rewrites = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
     only_prange = dict.fromkeys((*rewrites, "fusion"), False)
-    return cast(Function, numba.njit(parallel=only_prange, **_SETTINGS)(function))  # type: ignore[call-overload]
+    return _compiled(function, parallel=only_prange)
 
 
 def workers() -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined, no-any-return]
 
 
+def use_torchs_thread_count() -> None:
+    """Numba would take every logical processor, and would make torch do so too."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(workers())
+    torch.set_num_threads(threads)
+
+
 def as_array(tensor: Tensor) -> Array:
-    """The tensor's memory as an array, or a copy of it if it is not contiguous."""
-    tensor = tensor.detach().contiguous()
+    """The tensor's memory as an array, or a copy if it is not contiguous. Needs autograd off."""
+    tensor = tensor.contiguous()
     return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 

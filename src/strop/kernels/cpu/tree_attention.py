@@ -95,7 +95,7 @@ def _unpaged(copies: Array, like: Tensor) -> Tensor:
 
 @serial
 def _find_pages(pages: Array, seen: Array, tree: Array, first: int, count: int, window: int) -> int:
-    """Lists the pages that `count` tokens from `first` can see, and copies their part of the tree."""
+    """Lists the pages that `count` tokens from `first` see, and copies their part of the tree."""
     positions, ends = at(tree, 0), at(tree, tree.shape[1])
     shallowest = positions[first]
     for token in range(first, first + count):

@@ -1,0 +1,122 @@
+"""Times Strop and its peers side by side on a CPU, one process at a time. Linux only."""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from ctypes.util import find_library
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+
+from environments import ENVIRONMENT_OF, python_for, variables_for, versions
+from job import Job
+from workloads import COMPILE, WORKLOADS
+
+HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens: int
+    seconds: float
+    peak_bytes: int
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if not find_library("tcmalloc_minimal"):
+        sys.exit("The peers are at their best with tcmalloc: install libtcmalloc-minimal4.")
+    chosen = {
+        name: ["strop", *(peer for peer in WORKLOADS[name].peers if peer in arguments.peers)]
+        for name in arguments.workloads
+    }
+    for contestant in dict.fromkeys(name for names in chosen.values() for name in names):
+        print(f"- {contestant}: {versions(contestant)}")
+    measure("strop", COMPILE, arguments)
+    print("\n| Workload | Tool | Tokens | Seconds | Tokens/s | Peak GB | Strop's speed ratio |")
+    print("|---|---|--:|--:|--:|--:|--:|", flush=True)
+    failures = 0
+    for workload, contestants in chosen.items():
+        results: dict[str, Result | None] = {}
+        for contestant in contestants:
+            results[contestant] = measure(contestant, workload, arguments)
+            failures += results[contestant] is None
+            cells = describe(results[contestant], results["strop"])
+            print(f"| `{workload}` | {contestant} | {cells} |", flush=True)
+    return int(failures > 0)
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [name for name in WORKLOADS if name != COMPILE]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "data", type=Path, help="JSON Lines of `question` and `answer`, as in GSM8K"
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--peers", nargs="*", choices=list(ENVIRONMENT_OF), default=list(ENVIRONMENT_OF)
+    )
+    parser.add_argument("--dtype", default="auto", help="Strop's")
+    parser.add_argument("--peer-dtype", default=fastest_peer_dtype())
+    return parser.parse_args()
+
+
+def fastest_peer_dtype() -> str:
+    """Without bf16 instructions, the peers are several times slower in bf16 than in fp32."""
+    return "bfloat16" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+
+
+def measure(contestant: str, workload: str, arguments: argparse.Namespace) -> Result | None:
+    dtype = arguments.dtype if contestant == "strop" else arguments.peer_dtype
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(
+            contestant, workload, arguments.model, str(arguments.data.resolve()), dtype, scratch
+        )
+        command = [python_for(contestant), HERE / "job.py", json.dumps(asdict(job))]
+        log, result = Path(scratch, "log"), Path(scratch, "result.json")
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                command, stdout=output, stderr=output, env=variables_for(contestant)
+            )
+            peak = wait_for_peak_memory(process.pid)
+            process.wait()
+        if not result.exists():
+            print(f"{contestant} failed on {workload}:\n{log.read_text()[-3000:]}", file=sys.stderr)
+            return None
+        return Result(**json.loads(result.read_text()), peak_bytes=peak)
+
+
+def wait_for_peak_memory(pid: int) -> int:
+    """Resident memory, with that of any workers (less what they share) sampled twice a second."""
+    parent, peak = psutil.Process(pid), 0
+    while not (ended := os.wait4(pid, os.WNOHANG))[0]:
+        with contextlib.suppress(psutil.Error):
+            workers = [child.memory_info() for child in parent.children(recursive=True)]
+            peak = max(peak, parent.memory_info().rss + sum(w.rss - w.shared for w in workers))
+        time.sleep(0.5)
+    return max(peak, ended[2].ru_maxrss * 1024)
+
+
+def describe(result: Result | None, strop: Result | None) -> str:
+    if result is None:
+        return "failed | | | |"
+    ratio = f"{strop.speed / result.speed:.2f}x" if strop and strop is not result else ""
+    return (
+        f"{result.tokens:,} | {result.seconds:.1f} | {result.speed:,.1f} | "
+        f"{result.peak_bytes / 1e9:.2f} | {ratio}"
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
