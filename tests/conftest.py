@@ -1,5 +1,6 @@
 import functools
 
+import strop  # noqa: F401  (before torch, as in the command)  # isort: skip
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,11 @@ if TYPE_CHECKING:
     from strop.runs.folder import Run
 
 __all__ = ["StropError", "load", "train"]
+
+# OpenMP reads this when torch loads it. By default its idle threads spin for milliseconds, and the
+# many short kernels of a step then crawl whenever another program wants a core.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def train(config: str | PathLike[str] | None = None, /, **options: Any) -> Run:

@@ -19,6 +19,8 @@ WORKED = "He buys 20 * 50 = <<20*50=1000>>1000 nails in 2 days.\n#### 1,000"
     [
         (WORKED, WORKED),
         ("1000", WORKED),
+        ("#### 1000. That took 2 days.", WORKED),
+        ("#### 1. Multiply\n20 * 50\n#### 1000", WORKED),
         ("So he pays $1,000.00 in all.", WORKED),
         ("#### 1000 nails in 2 days\nHope that helps with part 3!", WORKED),
         ("#### Step 1\n20 * 50\n#### Step 2\nThat makes 1000.", WORKED),

@@ -55,7 +55,7 @@ class Model:
     @torch.no_grad()
     def logprobs(self, samples: list[Sample], budget: int) -> list[np.ndarray]:
         """Each sample's log-probs of its loss tokens."""
-        found = {}
+        found: dict[Sample, Tensor] = {}
         for some, logprobs in self.micro_batches(samples, budget):
             parts = logprobs.cpu().split([len(sample.loss_indices) for sample in some])
             found.update(zip(some, parts, strict=True))

@@ -126,7 +126,7 @@ class _Project(torch.autograd.Function):
         d_weights = [None] * len(projection.weights)
         if projection.trains_base:
             d_weights = projection.kernels.prepare_matrix(x.T)(d_out.T).split(projection.widths)
-        d_factors: list[Tensor | None] = [None] * 2 * len(projection.adapters)
+        d_factors: list[Tensor | None] = [None for _ in range(2 * len(projection.adapters))]
         if d_low is not None and x is not None:
             product = projection.kernels.transposed_product
             d_down, d_factors = product(d_low, x, 0, x.shape[1]), []

@@ -19,7 +19,8 @@ _MARKS = [
     re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL),
     re.compile(r"\banswer\**(?: is\b:?|:)\**\s*((?:(?!\banswer(?: is|:)).)+)", re.IGNORECASE),
 ]
-_HEADING = re.compile(r"step\b|\d+\.\s+[a-z]", re.IGNORECASE)
+# Markdown's `#### Step 1` and `#### 1. Plan` are not answers.
+_HEADING = re.compile(r"#### *(?:step\b|\d+\. +[*a-z]).*(?=\n\s*\S)", re.IGNORECASE)
 
 
 def accuracy(completions: list[Any], solution: list[Any], **_: Any) -> list[float]:
@@ -53,14 +54,15 @@ def is_correct(completion: str, solution: Any) -> bool:
 
 
 def _simplify(text: str) -> str:
-    text = text.rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
+    text = _HEADING.sub("", text.rpartition("</think>")[2])
+    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
     return re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("\\$", "$")
 
 
 def _marked(text: str) -> list[str]:
-    """The answers under the most explicit mark. Markdown's `#### Step 1` is not one."""
+    """The answers under the most explicit mark."""
     for mark in _MARKS:
-        answers = [answer for answer in mark.findall(text) if not _HEADING.match(answer)]
+        answers = mark.findall(text)
         if mark is _MARKS[0] and any(other.search(text) for other in _MARKS[1:]):
             answers = [answer for answer in answers if _NUMBER.search(answer)]
         if answers:

@@ -105,7 +105,9 @@ class Scorer:
     ) -> dict[str, Any]:
         """Fresh copies, so that a function that edits its arguments changes nothing else."""
         prompts = [row.written_prompt for row in rows]
-        columns = {name: [row.cells.get(name) for row in rows] for name in self.columns}
+        columns: dict[str, list[Any]] = {
+            name: [row.cells.get(name) for row in rows] for name in self.columns
+        }
         columns |= {"prompts": prompts, "solution": [row.solution for row in rows]}
         return {name: [copy.deepcopy(v) for v in values] for name, values in columns.items()} | {
             "completions": [

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
+import torch
+
 from strop.data.dataset import Dataset
 from strop.errors import StropError
 from strop.model import Model
 from strop.model.hardware import free_memory
 from strop.options import TrainOptions
 
-# A CPU is at full speed with small micro-batches. A GPU needs large ones.
-MICRO_BATCH_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 8192}
 ACTIVATION_SHARE = 0.6  # of the memory that weights, gradients and the optimizer leave free
 
 
@@ -27,7 +27,7 @@ def fit_to_data(options: TrainOptions, data: Dataset) -> TrainOptions:
 
 
 def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOptions:
-    budget = options.micro_batch_tokens or MICRO_BATCH_TOKENS[model.device.type]
+    budget = options.micro_batch_tokens or _micro_batch_tokens(model.device)
     longest = max(example.length for example in data.examples)
     longest += options.max_completion_length if options.stage == "grpo" else 0
     # A gradient and two moments per trainable weight, and on a CPU two layouts of every weight.
@@ -44,6 +44,12 @@ def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOpt
 def _with_defaults(options: TrainOptions, defaults: dict[str, Any]) -> TrainOptions:
     unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
     return options.model_copy(update=unset)
+
+
+def _micro_batch_tokens(device: torch.device) -> int:
+    """The fewest that keep the device busy. More would only take memory."""
+    on_cpu = min(max(256 * torch.get_num_threads(), 512), 4096)
+    return {"cpu": on_cpu, "mps": 2048, "cuda": 8192}[device.type]
 
 
 def _activation_bytes_per_token(model: Model) -> float:

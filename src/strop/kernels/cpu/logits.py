@@ -16,7 +16,6 @@ from strop.kernels.cpu.scalars import (
     at,
     bits_float,
     exponentiate,
-    float_bits,
     largest,
     parallel,
     serial,
@@ -66,7 +65,7 @@ def _at_least(weights: Pointer, count: int, floor: Any) -> tuple[Any, Any]:
 @serial
 def _highest_floor(weights: Pointer, count: int, number: Any, mass: Any) -> Any:
     """The highest floor that keeps `number` weights and `mass`. Bisection spares a sort."""
-    low, high = 0, np.int64(float_bits(ONE))  # floats from 0 to 1 are ordered like their bits
+    low, high = 0, 0x3F800000  # the bits of 0 and 1: floats between are ordered like theirs
     while low < high:
         middle = (low + high + 1) // 2
         kept_number, kept_mass = _at_least(weights, count, bits_float(np.uint32(middle)))

@@ -107,9 +107,9 @@ def _as_integer_pairs(x: Tensor) -> tuple[Array, Array]:
 
 
 @serial
-def _share(total: int, parts: int, part: int) -> tuple[int, int]:
+def _share(total: int, parts: int, part: int | np.int64) -> tuple[int, int]:
     """The start and end of one of several nearly equal parts."""
-    return total * part // parts, total * (part + 1) // parts
+    return int(total * part // parts), int(total * (part + 1) // parts)
 
 
 @parallel

@@ -51,7 +51,7 @@ def serial(function: Function) -> Function:
     return _compiled(function)
 
 
-def parallel(function: Function) -> Function:
+def parallel(function: Callable[..., None]) -> Callable[..., None]:
     """Inside, write to pointers with `store`: Numba removes `pointer[i] = x` as dead code."""
     # Only `prange` is wanted. Numba's other rewrites cost compile time and gain nothing here.
     rewrites = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
