@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from strop import StropError
@@ -51,10 +52,11 @@ def test_every_layout_gives_the_same_sample(llama):
         {"messages": [question, answer]},
         {"prompt": [question], "completion": [answer]},
         {"prompt": "Q", "completion": "7"},
+        {"messages": [question], "completion": np.int64(7)},
         {"question": "Q", "answer": 7, "messages": None, "id": 3},
     ]
     assert (
-        shown(llama, rows) == ["<s><|start|>user\nQ<|end|>\n<|start|>assistant\n[7<|end|>]\n"] * 4
+        shown(llama, rows) == ["<s><|start|>user\nQ<|end|>\n<|start|>assistant\n[7<|end|>]\n"] * 5
     )
 
 
@@ -110,10 +112,22 @@ def test_a_template_that_rewrites_earlier_turns(with_template):
     )
 
 
-def test_a_template_that_drops_text_is_refused(with_template):
+def test_text_that_a_template_drops_is_still_trained(with_template):
     model = with_template(TEMPLATE.replace("m.content", "m.content.split(';')[-1]"))
-    with pytest.raises(StropError, match="row 0: the chat template drops"):
-        shown(model, [{"messages": chat("a", "why;b")}])
+    assert shown(model, [{"messages": chat("a", "why;b")}])[0].endswith("\n[why;b<|end|>]\n")
+
+
+def test_a_template_that_opens_the_reasoning_itself(with_template):
+    model = with_template(TEMPLATE.replace("{% endif %}", "<think>{% endif %}"))
+    (text,) = shown(model, [{"messages": chat("a", "<think>why</think>b")}])
+    assert text.endswith("assistant\n<think>[why</think>b<|end|>]\n")
+    with pytest.raises(StropError, match="row 0: the chat template opens <think>"):
+        shown(model, [{"messages": chat("a", "b")}])
+
+
+def test_columns_that_are_not_trained_on_are_named(llama, capsys):
+    shown(llama, [{"question": "Q", "context": "C", "answer": "A"}])
+    assert "not trained on: context" in capsys.readouterr().err
 
 
 def test_a_template_without_an_end_of_turn_token_still_teaches_stopping(with_template):

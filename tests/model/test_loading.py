@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 import strop
 from strop.data.sample import make_sample
 from strop.model.hardware import fastest_dtype
-from support import plain_logprobs, write_tiny_model
+from support import FAMILIES, ROTARY, plain_logprobs, write_tiny_model
 
 SAMPLES = [make_sample(0, [5, 6, 7, 8, *range(start, start + 30)], [(2, 34)]) for start in (9, 90)]
 
@@ -127,3 +127,20 @@ def test_folders_that_are_not_models(llama, tmp_path):
     shutil.copy(Path(llama, "config.json"), tmp_path)
     with pytest.raises(strop.StropError, match="tokenizer"):
         strop.load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["smollm3", "helium", "ernie4_5"])
+def test_a_small_difference_is_caught_in_bfloat16_too(tmp_path, monkeypatch, family):
+    """Their RoPE differs from Llama's, which moves these logits less than bf16's rounding does."""
+    settings = ROTARY | {"num_hidden_layers": 4, "head_dim": 16, "initializer_range": 0.02}
+    monkeypatch.setitem(FAMILIES, family, ("attention", settings))
+    model = strop.load(write_tiny_model(tmp_path, family), dtype="bfloat16").model
+    assert model.decoder.name == "attention"
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_deep_models_keep_the_fused_path_in_bfloat16(tmp_path, family):
+    settings = {"num_hidden_layers": 80, "initializer_range": 0.02}
+    settings |= {"layer_types": None} if family == "qwen2" else {}
+    model = strop.load(write_tiny_model(tmp_path, family, **settings), dtype="bfloat16").model
+    assert model.decoder.name == "fused"

@@ -100,14 +100,15 @@ def test_the_gap_would_show_a_sampler_left_on_old_weights(llama, tmp_path, monke
 def test_a_tiny_update_reaches_the_sampler(llama, dtype, tuner):
     model = trainable_model(llama, dtype=dtype, tuner_type=tuner)
     engine, options = engine_for(model, train_options("-")), train_options("-")
-    prompts = [[token, 9, 10] for token in range(4, 260)]
+    # Alike enough to gain from one update, and many enough to average out bf16's rounding.
+    prompts = [[token, *range(9, 28)] for token in range(4, 260)]
 
     def first_tokens():
         return [group[0] for group in engine.generate(prompts, temperature=0, max_new_tokens=1)]
 
     before = first_tokens()
     samples = [
-        make_sample(0, p + c.token_ids, [(3, 4)]) for p, c in zip(prompts, before, strict=True)
+        make_sample(0, p + c.token_ids, [(20, 21)]) for p, c in zip(prompts, before, strict=True)
     ]
     optimizer = Optimizer(model.weights, options)
     for _ in range(10):
@@ -212,3 +213,12 @@ def test_a_reward_from_a_file_is_found_again_by_the_config(llama, tmp_path, monk
     again = strop.train(run.path / "config.yaml", output_dir=tmp_path / "again")
     assert column(again, "reward/long") == column(run, "reward/long")
     assert column(again, "grad_norm") == column(run, "grad_norm")
+
+
+def test_a_failing_last_validation_keeps_the_model(llama, tmp_path):
+    def fails_at_the_end(completions, trainer_state):
+        return [1 / (3 - trainer_state.global_step)] * len(completions)
+
+    with pytest.raises(strop.StropError, match="ZeroDivisionError"):
+        train(llama, tmp_path, reward_funcs=fails_at_the_end, val_dataset=sums(1))
+    assert strop.load(tmp_path).model.adapter

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
@@ -232,3 +232,28 @@ def test_a_non_finite_step_is_never_applied(llama, tmp_path, monkeypatch):
     assert all(tensor.isfinite().all() for tensor in final_weights(run).values())
     with pytest.raises(strop.StropError, match="not finite for 3 steps"):
         train(llama, tmp_path / "always", max_steps=9)
+
+
+def test_a_reused_config_follows_new_data_and_epochs(llama, tmp_path):
+    first = train(llama, tmp_path / "first")
+    second = strop.train(
+        first.path / "config.yaml", output_dir=tmp_path / "second", num_train_epochs=3
+    )
+    assert len(second.metrics) == 3 * len(first.metrics)
+
+
+def test_an_adapter_from_elsewhere_keeps_its_own_head(tiny, tmp_path):
+    def tuned_further(name, dtype, **settings):
+        base = AutoModelForCausalLM.from_pretrained(tiny("qwen3"))
+        base.lm_head.weight.data += 1
+        get_peft_model(base, LoraConfig(**settings)).save_pretrained(tmp_path / name)
+        run = train(tmp_path / name, tmp_path / f"{name}-run", dtype=dtype, learning_rate=1e-6)
+        return base.lm_head.weight.detach(), final_weights(run)
+
+    start, saved = tuned_further("adapted", "float32", target_modules=["lm_head"])
+    assert torch.equal(saved["base_model.model.lm_head.base_layer.weight"], start)
+    start, saved = tuned_further(
+        "whole", "bfloat16", target_modules=["q_proj"], modules_to_save=["lm_head"]
+    )
+    moved = saved["base_model.model.lm_head.weight"] - start.bfloat16().float()
+    assert 1e-7 < moved.abs().mean() < 1e-5

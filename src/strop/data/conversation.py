@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+from strop.console import say
 from strop.data.rows import Row, read_rows
 from strop.errors import StropError, located, suggestion
 
@@ -23,6 +25,7 @@ class Conversation:
     messages: list[Message]
     first_trained: int  # assistant turns before this one are context only
     cells: dict[str, Any]  # the row as it was written
+    other_columns: tuple[str, ...]  # those that are in no message
 
     @property
     def prompt(self) -> list[Message]:
@@ -52,6 +55,9 @@ def read_conversations(sources: Sequence[str | dict[str, Any]], stage: str) -> l
     for index, row in enumerate(read_rows(sources)):
         with located(row.place):
             conversations.append(_conversation(index, row, needs_answer=stage == "sft"))
+    others = dict.fromkeys(name for row in conversations for name in row.other_columns)
+    if others and stage == "sft":
+        say(f"These columns are not trained on: {', '.join(others)}")
     return conversations
 
 
@@ -84,9 +90,13 @@ def _conversation(index: int, row: Row, needs_answer: bool) -> Conversation:
     first_trained = 0 if column == "messages" else len(messages)
     answer = next((name for name in ANSWER_COLUMNS if name in cells), None)
     # In RL, `answer` is for rewards only, and may be any value.
-    if answer and column != "messages" and (needs_answer or answer == "completion"):
+    is_answered = column == "messages" and messages[-1]["role"] == "assistant"
+    used = {column, "system"}
+    if answer and not is_answered and (needs_answer or answer == "completion"):
         messages = messages + _turns(cells, answer, "assistant")
-    conversation = Conversation(index, row.place, messages, first_trained, cells)
+        used.add(answer)
+    unused = tuple(name for name in cells if name not in used)
+    conversation = Conversation(index, row.place, messages, first_trained, cells, unused)
     if needs_answer:
         _check_answers(conversation)
     elif not conversation.prompt or conversation.prompt[-1]["role"] == "assistant":
@@ -133,7 +143,7 @@ def _message(message: Any, number: int) -> Message:
 
 
 def _text(value: Any, what: str) -> str:
-    if type(value) not in (str, int, float) or value != value:
+    if not isinstance(value, str | Real) or isinstance(value, bool) or value != value:
         raise StropError(f"{what} should be text, not {value!r:.60}.")
     try:
         str(value).encode()

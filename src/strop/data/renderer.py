@@ -17,6 +17,7 @@ from strop.runs.folder import FORMAT_VERSION
 from strop.runs.source import SETTINGS, Source, find_file, loading
 
 UNLIMITED = 2**20  # the context of a model that states none
+THINK = "<think>"
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
     "{{ message.role | capitalize }}: {{ message.content }}"
@@ -48,7 +49,10 @@ class Renderer:
         listed = self.generation_config.eos_token_id
         eos_ids = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
         eos_ids = [token for token in eos_ids if token is not None]
+        probe = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Probe"}]
+        self._closing = self._render(probe).rpartition("Probe")[2]  # what follows an answer
         self._end_of_turn = self._find_end_of_turn(eos_ids)
+        self.ends_turns_with_eos = set(self._end_of_turn) <= set(eos_ids)
         self.stop_ids = list(dict.fromkeys([*eos_ids, *self._end_of_turn]))
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
@@ -98,13 +102,18 @@ class Renderer:
     def _turn(self, messages: list[Message]) -> tuple[list[int], int, int]:
         """The ids of messages that end with an answer, and where that answer starts and ends."""
         prompt, whole = self._render(messages[:-1], for_reply=True), self._render(messages)
-        answer = whole[len(prompt) :]
-        if not whole.startswith(prompt):
-            raise StropError(
-                "the chat template writes this answer after another prompt than it asks with."
-            )
-        if "".join(messages[-1]["content"].split()) not in "".join(answer.split()):
-            raise StropError("the chat template drops part of this answer.")
+        answer, content = whole[len(prompt) :], messages[-1]["content"]
+        if thinking := prompt.rstrip().endswith(THINK):
+            content = content.lstrip().removeprefix(THINK).lstrip()
+        if not whole.startswith(prompt) or "".join(content.split()) not in "".join(answer.split()):
+            # The template shows a finished answer otherwise than the model has to write it.
+            if thinking and "</think>" not in content:
+                raise StropError(
+                    f"the chat template opens {THINK}, which this answer does not close. Put the "
+                    "reasoning and </think> first, or turn thinking off in chat_template_kwargs."
+                )
+            answer = content + self._closing
+            whole = prompt + answer
         prompt_ids, token_ids = self._tokenize(prompt), self._tokenize(whole)
         start = len(prompt_ids)
         if token_ids[:start] != prompt_ids:  # a token straddles the boundary
@@ -116,8 +125,7 @@ class Renderer:
 
     def _find_end_of_turn(self, eos_ids: list[int]) -> list[int]:
         """The token with which the template closes an answer, if any. It need not be an EOS."""
-        probe = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Probe"}]
-        closing = self._tokenize(self._render(probe).rpartition("Probe")[2])
+        closing = self._tokenize(self._closing)
         added = self.tokenizer.added_tokens_decoder
         special = [token for token in closing if token in added and added[token].special]
         return ([token for token in closing if token in eos_ids] or special)[:1]

@@ -63,20 +63,19 @@ class Model:
 
     def save(self, folder: Path) -> None:
         """A plain PEFT adapter or Transformers model, in fp32 so that no update is rounded away."""
-        if self.adapter:
-            self.adapter.save_pretrained(folder, save_embedding_layers=False)
-        else:
-            self._save_whole(folder)
-        self.renderer.save(folder)
-
-    def _save_whole(self, folder: Path) -> None:
         masters = {self.weights.parameters[n]: master for n, master in self.weights.masters.items()}
         # Tied names get the same master, so they are still seen as tied.
-        named = self.network.state_dict(keep_vars=True).items()
+        named = (self.adapter or self.network).state_dict(keep_vars=True).items()
         state = {name: masters.get(tensor, tensor).detach() for name, tensor in named}
-        self.network.save_pretrained(folder, state_dict=state)
-        self.network.config.dtype = torch.float32
-        self.network.config.save_pretrained(folder)
+        if self.adapter:
+            ends = self.network.get_input_embeddings(), self.network.get_output_embeddings()
+            adapted = any(hasattr(layer, "base_layer") for layer in ends)
+            self.adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=adapted)
+        else:
+            self.network.save_pretrained(folder, state_dict=state)
+            self.network.config.dtype = torch.float32
+            self.network.config.save_pretrained(folder)
+        self.renderer.save(folder)
 
     def _walk(self, plan: Plan, past: Past | None) -> Iterator[tuple[list[Sample], Tensor]]:
         for piece in plan:

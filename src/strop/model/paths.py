@@ -1,5 +1,6 @@
 """Picks the fastest path that agrees with the plain model: better slow than wrong."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,7 +42,7 @@ def choose_path(
         ),
     ]
     if is_llama_shaped(network):
-        candidates.insert(0, lambda: (FusedDecoder(network, kernels, version), head))
+        candidates.insert(0, lambda: (_fused(network, kernels, version), head))
     stream, problems = _probe(network), []
     with torch.no_grad(), _small_windows(network):
         expected = _plain_logits(network, stream)
@@ -59,6 +60,27 @@ def choose_path(
                 say(f"This model takes the slower '{decoder.name}' path: {problems[-1]}.")
             return decoder, chosen_head
     raise StropError(f"Strop can't run this model as a causal language model: {problems[-1]}.")
+
+
+def _fused(network: Any, kernels: Kernels, version: WeightVersion) -> FusedDecoder:
+    if network.dtype is not torch.float32:
+        # Half precision's rounding can hide a real difference, such as a layer without RoPE.
+        twin, plain = _narrow_twin(network), Kernels()
+        stream, head = _probe(twin), Head(twin, plain, version)
+        _check(twin, FusedDecoder(twin, plain, version), head, stream, _plain_logits(twin, stream))
+    return FusedDecoder(network, kernels, version)
+
+
+def _narrow_twin(network: Any) -> Any:
+    """The same architecture and layers in fp32, with few, random weights."""
+    config = copy.deepcopy(network.config)
+    size = network.base_model.layers[0].self_attn.head_dim
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": size}
+    widths = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 64}
+    config.update(heads | widths | {"pad_token_id": None, "initializer_range": 0.15})
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return type(network)(config).float().eval()
 
 
 def _probe(network: Any) -> Stream:

@@ -13,7 +13,7 @@ from strop.model.projection import WeightVersion
 class TrainableWeights:
     """Each trainable parameter has an fp32 master, which collects gradients and takes updates.
 
-    A parameter that is itself fp32 (as adapters always are) is its own master.
+    A parameter that is itself fp32 (as LoRA's factors are) is its own master.
     """
 
     def __init__(self, network: nn.Module, originals: Mapping[str, Tensor]) -> None:
@@ -21,9 +21,10 @@ class TrainableWeights:
         self.version = WeightVersion()
         self.parameters = {n: p for n, p in network.named_parameters() if p.requires_grad}
         self.masters: dict[str, Tensor] = dict(self.parameters)
-        for name, original in originals.items():
-            self.masters[name] = original
-            self.parameters[name].register_post_accumulate_grad_hook(partial(_hand_over, original))
+        for name, parameter in self.parameters.items():
+            if parameter.dtype is not torch.float32:
+                self.masters[name] = master = originals.get(name, parameter).detach().float()
+                parameter.register_post_accumulate_grad_hook(partial(_hand_over, master))
 
     @torch.no_grad()
     def publish(self) -> None:

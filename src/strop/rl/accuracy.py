@@ -3,7 +3,9 @@
 import re
 from decimal import Decimal
 from fractions import Fraction
+from functools import reduce
 from itertools import pairwise
+from numbers import Integral
 from typing import Any
 
 from strop.errors import StropError
@@ -12,12 +14,24 @@ _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,100})(?:\.\d{1,100})?|(?<![
 # A hyphen right after a number or a word is a dash or a subtraction, not a sign.
 _NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?{_DIGITS}(?:/[1-9]\d{{0,100}})?")
 _LIST_SEPARATOR = re.compile(r"(?:[\s,;|$%*]|\bor\b|\band\b|\bmaybe\b)+", re.IGNORECASE)
+_BRACED = reduce(lambda inner, _: rf"(?:[^{{}}]|\{{{inner}\}})*+", range(5), "[^{}]*")
+# LaTeX that changes only how an answer looks.
+_SPELLINGS = [
+    (re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}"), r"\1"),
+    (re.compile(r"\\[!,()\[\]]|\\left|\\right\b|\^\{?\\circ\}?|\\(?=[$%])"), ""),
+    (re.compile(r"\{,\}"), ","),
+    (re.compile("\N{MINUS SIGN}"), "-"),
+    (re.compile(r"(?<!\d)\\[dt]?frac\{(\d+)\}\{(\d+)\}"), r"\1/\2"),
+]
 # Ways to mark an answer, the most explicit first.
 _MARKS = [
     re.compile(r"####\s*((?:(?!####).)+)"),
-    re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
+    re.compile(rf"\\boxed\{{({_BRACED})\}}"),
     re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL),
-    re.compile(r"\banswer\**(?: is\b:?|:)\**\s*((?:(?!\banswer(?: is|:)).)+)", re.IGNORECASE),
+    re.compile(
+        r"(?:\banswer is\b:?|(?<!the )\banswer\**:)\**\s*((?:(?!\banswer(?: is|:)).)+)",
+        re.IGNORECASE,
+    ),
 ]
 # Markdown's `#### Step 1` and `#### 1. Plan` are not answers.
 _HEADING = re.compile(r"#### *(?:step\b|\d+\. +[*a-z]).*(?=\n\s*\S)", re.IGNORECASE)
@@ -31,9 +45,9 @@ def accuracy(completions: list[Any], solution: list[Any], **_: Any) -> list[floa
 
 
 def solution_text(solution: Any) -> str:
-    if type(solution) is float:
+    if isinstance(solution, float):
         return f"{Decimal(str(solution)):f}"
-    if not isinstance(solution, str | int) or not str(solution).strip():
+    if not isinstance(solution, str | Integral) or not str(solution).strip():
         raise StropError(
             f"accuracy needs text or a number as 'answer' or 'solution', not {solution!r:.60}."
         )
@@ -50,13 +64,16 @@ def is_correct(completion: str, solution: Any) -> bool:
             set().union(*map(_stated_numbers, marked)) if marked else _last_numbers(completion)
         )
         return guesses == {_value(numbers[0][0])}
-    return {_words(answer) for answer in marked or [completion]} == {_words(gold)}
+    # An explanation may follow a marked answer, in further sentences.
+    stated = [{_words(answer), _words(answer.split(". ")[0])} for answer in marked]
+    return all(_words(gold) in readings for readings in stated or [{_words(completion)}])
 
 
 def _simplify(text: str) -> str:
     text = _HEADING.sub("", text.rpartition("</think>")[2])
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    return re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("\\$", "$")
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
 
 
 def _marked(text: str) -> list[str]:
@@ -80,7 +97,7 @@ def _is_quantity(gold: str, number: re.Match[str]) -> bool:
 
 def _stated_numbers(answer: str) -> set[Fraction]:
     """What a marked answer starts with, or what its working ends in."""
-    sentence = re.split(r"\.\s|\(", answer.lstrip("( "))[0]
+    sentence = re.split(r"\.\s|\(|\b(?:since|because|as)\b", answer.lstrip("( "))[0]
     text = sentence.rpartition("=")[2] if _NUMBER.search(sentence) else answer
     return _listed(text, list(_NUMBER.finditer(text)))
 
@@ -91,7 +108,12 @@ def _last_numbers(text: str) -> set[Fraction]:
 
 def _listed(text: str, numbers: list[re.Match[str]]) -> set[Fraction]:
     """The first of `numbers`, and those that are listed beside it as further guesses."""
-    values = {_value(number[0]) for number in numbers[:1]}
+    if not numbers:
+        return set()
+    before, after = text[: numbers[0].start()], text[numbers[0].end() :]
+    if before.endswith(("{", "^", "√")) or after.lstrip(" ").startswith(("\\", "^", "√", "π")):
+        return set()  # it is only a part of a formula
+    values = {_value(numbers[0][0])}
     for one, other in pairwise(numbers):
         between = text[min(one.end(), other.end()) : max(one.start(), other.start())]
         if not _LIST_SEPARATOR.fullmatch(between):
@@ -106,4 +128,5 @@ def _value(number: str) -> Fraction:
 
 
 def _words(text: str) -> str:
-    return "".join(text.split()).strip(".*$\"'").casefold()
+    word = "".join(text.split()).strip(".*$\"'").casefold()
+    return word[1:-1] if re.fullmatch(r"\(\w\)", word) else word

@@ -28,9 +28,9 @@ class Source:
         return self.adapter if self.adapter and find_file(self.adapter, file) else self.base
 
     def settings(self) -> dict[str, Any]:
-        path = Path(self.name, SETTINGS)
+        path = find_file(self.name, SETTINGS)
         with loading(self.name):
-            settings = json.loads(path.read_bytes()) if path.exists() else {}
+            settings = json.loads(path.read_bytes()) if path else {}
         if settings.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise StropError(f"{self.name} was written by a newer Strop. Upgrade to open it.")
         return settings

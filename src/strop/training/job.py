@@ -34,17 +34,24 @@ def run_training(options: TrainOptions) -> Run:
 
     scorer = Scorer(rewards, rows + validation_rows)
     renderer = Renderer(source, options)
+    if options.tuner_type == "lora" and not renderer.ends_turns_with_eos:
+        say(
+            "The chat template ends answers with a token that is not this model's EOS. If the "
+            "model never learnt that token, LoRA can't teach it to stop: use tuner_type full."
+        )
     data = encode(rows, renderer, options)
     validation = encode(validation_rows, renderer, options) if validation_rows else Dataset()
+    # Step counts that follow from the data stay out of the config, or they would outlive it.
+    as_given = {"max_steps": options.max_steps, "eval_steps": options.eval_steps}
     options = sizing.fit_to_data(options, data)
     rates = learning_rates(options)
 
     with RunWriter(folder.resolve()) as writer:
-        writer.write_config(_repeatable(options, source.name, writer))
+        writer.write_config(_repeatable(options, source.name, writer) | as_given)
         writer.append(DROPPED, data.dropped + validation.dropped)
         model = load_model(source, renderer, options)
         options = sizing.fit_to_model(options, model, data)
-        writer.write_config(_repeatable(options, source.name, writer))
+        writer.write_config(_repeatable(options, source.name, writer) | as_given)
         if options.gradient_checkpointing:
             model.decoder.checkpoint_activations()
         stage: SftStage | GrpoStage
@@ -53,8 +60,6 @@ def run_training(options: TrainOptions) -> Run:
         else:
             stage = SftStage(model, options, data, validation)
         train(model, stage, rates, options, writer)
-        with writer.publishing(FINAL) as draft:
-            model.save(draft)
     say(f"Saved the model in {folder / FINAL}")
     return Run(writer.path)
 

@@ -4,7 +4,14 @@ from strop.console import say
 from strop.errors import StropError
 from strop.model import Model
 from strop.options import TrainOptions
-from strop.runs.folder import COMPLETIONS, METRICS, VALIDATION, VALIDATION_COMPLETIONS, RunWriter
+from strop.runs.folder import (
+    COMPLETIONS,
+    FINAL,
+    METRICS,
+    VALIDATION,
+    VALIDATION_COMPLETIONS,
+    RunWriter,
+)
 from strop.training.display import Display
 from strop.training.optimizer import Optimizer
 from strop.training.passes import run_batch
@@ -54,6 +61,9 @@ def train(
             skipped = 0 if applied else skipped + 1
             if skipped:
                 _report_skipped(step, skipped, steps)
+            if step == steps:  # first, so that a failing validation can't lose the model
+                with writer.publishing(FINAL) as draft:
+                    model.save(draft)
             if step % (options.eval_steps or steps) == 0 or step == steps:
                 _validate(stage, step, writer, display)
 

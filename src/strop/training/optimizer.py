@@ -29,6 +29,10 @@ def learning_rates(options: TrainOptions) -> list[float]:
             scheduler.step()
     except (ArithmeticError, TypeError, ValueError) as error:
         raise StropError(f"Check lr_scheduler_kwargs for '{name}': {first_line(error)}") from None
+    if options.learning_rate and not any(rates):
+        raise StropError(
+            f"All {steps} steps would have a learning rate of 0. Leave out the warm-up."
+        )
     return rates
 
 
