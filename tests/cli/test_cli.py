@@ -1,3 +1,4 @@
+import io
 import json
 import runpy
 import subprocess
@@ -132,6 +133,14 @@ def test_data_stays_text_in_the_terminal(llama, tmp_path, capsys):
     shown = capsys.readouterr().out
     assert "[/red]" in shown
     assert "⟦\\x1b[2J<|end|>⟧" in shown
+
+
+def test_data_on_an_output_that_is_not_utf8(llama, tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "rows.jsonl", [{"question": "Who?", "answer": "Zoë"}])
+    output = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", output)
+    assert main(["data", "--model", llama, "--dataset", data]) == 0
+    assert b"Zo\\xeb" in output.buffer.getvalue()
 
 
 def test_the_demos_files_are_what_its_generator_writes(tmp_path):

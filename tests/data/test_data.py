@@ -171,6 +171,7 @@ def test_files_as_people_save_them(llama, tmp_path):
         ("[1]", "found a list"),
         ("[" * 100_000, "deeply nested"),
         ('{"text": "a"}', "but found 'text'"),
+        ('{"question": null, "answer": "b"}', "'question' is null"),
         ('{"question": "a"}', "nothing to train on"),
         ('{"question": "a", "answer": null}', "nothing to train on"),
         ('{"question": "a", "answer": " "}', "'answer' is empty"),

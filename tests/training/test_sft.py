@@ -242,6 +242,7 @@ def test_a_reused_config_follows_new_data_and_epochs(llama, tmp_path):
     assert len(second.metrics) == 3 * len(first.metrics)
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 def test_an_adapter_from_elsewhere_keeps_its_own_head(tiny, tmp_path):
     def tuned_further(name, dtype, **settings):
         base = AutoModelForCausalLM.from_pretrained(tiny("qwen3"))

@@ -78,6 +78,8 @@ def _conversation(index: int, row: Row, needs_answer: bool) -> Conversation:
             raise StropError(f"the column '{name}' is not supported.")
     column = next((name for name in PROMPT_COLUMNS if name in cells), None)
     if column is None:
+        if blank := [name for name in PROMPT_COLUMNS if name in row.cells]:
+            raise StropError(f"'{blank[0]}' is null.")
         found = ", ".join(map(repr, cells)) or "no columns"
         raise StropError(
             f"expected the column 'messages', 'prompt' or 'question', but found {found}."
