@@ -91,9 +91,9 @@ def _conversation(index: int, row: Row, needs_answer: bool) -> Conversation:
         messages = [{"role": "system", "content": _text(cells["system"], "'system'")}, *messages]
     first_trained = 0 if column == "messages" else len(messages)
     answer = next((name for name in ANSWER_COLUMNS if name in cells), None)
-    # In RL, `answer` is for rewards only, and may be any value.
     is_answered = column == "messages" and messages[-1]["role"] == "assistant"
     used = {column, "system"}
+    # In RL, `answer` is for rewards only, and may be any value.
     if answer and not is_answered and (needs_answer or answer == "completion"):
         messages = messages + _turns(cells, answer, "assistant")
         used.add(answer)

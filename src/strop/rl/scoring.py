@@ -41,9 +41,10 @@ class Scorer:
         # Every call gets every column, whichever rows happen to be in its batch.
         self.columns = list(dict.fromkeys(name for row in conversations for name in row.cells))
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
-        for row in conversations if accuracy in functions.values() else ():
-            with located(row.place):
-                solution_text(row.solution)
+        if accuracy in functions.values():  # a row without an answer should not fail mid-run
+            for row in conversations:
+                with located(row.place):
+                    solution_text(row.solution)
         keywords = self._keywords([], [], Scores())
         for name, function in functions.items():
             try:

@@ -47,11 +47,12 @@ def run_training(options: TrainOptions) -> Run:
     rates = learning_rates(options)
 
     with RunWriter(folder.resolve()) as writer:
-        writer.write_config(_repeatable(options, source.name, writer) | as_given)
+        recorded = _portable_inputs(options, source.name, writer) | as_given
+        writer.write_config(_config(options, recorded))
         writer.append(DROPPED, data.dropped + validation.dropped)
         model = load_model(source, renderer, options)
         options = sizing.fit_to_model(options, model, data)
-        writer.write_config(_repeatable(options, source.name, writer) | as_given)
+        writer.write_config(_config(options, recorded))
         if options.gradient_checkpointing:
             model.decoder.checkpoint_activations()
         stage: SftStage | GrpoStage
@@ -69,16 +70,21 @@ def _mention_unused(options: TrainOptions) -> None:
         say(f"No effect on {options.stage} with {options.tuner_type} tuning: {', '.join(unused)}")
 
 
-def _repeatable(options: TrainOptions, model: str, writer: RunWriter) -> dict[str, Any]:
-    """The options that apply, in a form that repeats the run from any folder."""
-    config = dict(options) | {
+def _config(options: TrainOptions, recorded: dict[str, Any]) -> dict[str, Any]:
+    """The options that apply. `recorded` replaces their values."""
+    config = dict(options) | recorded
+    return {name: value for name, value in config.items() if options.applies(name)}
+
+
+def _portable_inputs(options: TrainOptions, model: str, writer: RunWriter) -> dict[str, Any]:
+    """The options that name files, in a form that repeats the run from any folder."""
+    return {
         "model": model,
         "output_dir": str(writer.path),
         "reward_funcs": [describe(spec) for spec in options.reward_funcs],
         "dataset": _as_files(options.dataset, "dataset", writer),
         "val_dataset": _as_files(options.val_dataset, "val_dataset", writer),
     }
-    return {name: value for name, value in config.items() if options.applies(name)}
 
 
 def _as_files(sources: list[str | dict[str, Any]], name: str, writer: RunWriter) -> list[str]:
