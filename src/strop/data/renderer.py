@@ -12,7 +12,7 @@ from strop.console import say
 from strop.data.conversation import Conversation, Message
 from strop.data.sample import Sample, make_sample
 from strop.errors import StropError, first_line
-from strop.options.schema import TokenizerOptions
+from strop.options.data import TokenizerOptions
 from strop.runs.folder import FORMAT_VERSION
 from strop.runs.source import SETTINGS, Source, find_file, loading
 

@@ -34,6 +34,10 @@ class OnlyFor:
     value: str
 
 
+class TableRow(dict[str, Any]):
+    """A row of a typed table, whose objects have the other rows' keys too, as nulls."""
+
+
 def _expand_path(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
 
@@ -45,6 +49,16 @@ def _as_list(value: Any) -> Any:
     return list(value) if many else [value]
 
 
+def _as_rows(value: Any) -> Any:
+    if hasattr(value, "to_json") and hasattr(value, "iloc"):  # pandas, which marks gaps with NaN
+        value = json.loads(value.to_json(orient="records", double_precision=15, date_format="iso"))
+    elif hasattr(value, "features"):  # the `datasets` library
+        value = map(TableRow, value)
+    elif isinstance(value, Mapping) and any(hasattr(part, "features") for part in value.values()):
+        raise ValueError('has several splits: pass one, as in dataset["train"]')
+    return _as_list(value)
+
+
 def _from_json(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -53,5 +67,6 @@ def _from_json(value: Any) -> Any:
 
 
 OneOrMany = BeforeValidator(_as_list)
+Rows = BeforeValidator(_as_rows)
 PathText = Annotated[str, BeforeValidator(_expand_path)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]

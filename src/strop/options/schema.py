@@ -12,10 +12,10 @@ from pydantic import (
 )
 
 from strop.options.base import JsonObject, OneOrMany, OnlyFor, Options, PathText
+from strop.options.data import DataOptions, TokenizerOptions
 from strop.options.sampling import GRPO, DistributionOptions
 
 LORA = OnlyFor("tuner_type", "lora")
-Sources = Annotated[list[PathText | dict[str, Any]], OneOrMany]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Scheduler = Literal[
     "linear",
@@ -29,33 +29,6 @@ Scheduler = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
-
-
-class TokenizerOptions(Options):
-    """Model and prompts"""
-
-    model: Annotated[PathText, Field(min_length=1)]
-    """A hub name, a model folder, an adapter folder or a run folder."""
-    trust_remote_code: bool = False
-    """Run the Python code that comes with the model."""
-    system: str | None = None
-    """The system prompt for conversations that have none. By default, the one that the model was
-    tuned with in Strop, if any."""
-    chat_template_kwargs: JsonObject | None = None
-    """Variables for the chat template, as a JSON object. By default, those that the model was tuned
-    with in Strop."""
-
-
-class DataOptions(TokenizerOptions):
-    """Data"""
-
-    stage: Literal["sft", "grpo"] = "sft"
-    """What to do: supervised fine-tuning, or reinforcement learning from rewards."""
-    dataset: Annotated[Sources, Field(min_length=1)]
-    """JSON Lines files. In Python, also a list of rows."""
-    max_length: Annotated[int, Field(ge=2)] | None = None
-    """Rows (in RL, prompts) with more tokens are dropped and reported. By default, the model's
-    limit."""
 
 
 class ModelOptions(TokenizerOptions):
@@ -151,18 +124,12 @@ class TrainOptions(GrpoOptions, OptimizerOptions, TuningOptions, EngineOptions, 
 
     output_dir: Annotated[PathText, Field(min_length=1)] | None = None
     """The run folder. By default, a new one under `runs/`."""
-    batch_size: PositiveInt = 16
-    """Rows (in RL, prompts) per optimizer step."""
+    overwrite_output_dir: bool = False
+    """If `output_dir` holds an earlier run, move that aside instead of stopping."""
     num_train_epochs: PositiveFloat = 1.0
     """Passes over the data."""
     max_steps: PositiveInt | None = None
     """Optimizer steps. Overrides `num_train_epochs`."""
-    shuffle: bool = True
-    """Visit the rows in a new random order in each epoch."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
-    """Fixes the order of rows, the adapter's initial weights and the sampling."""
-    val_dataset: Sources = []
-    """Held-out rows, scored before, during and after training."""
     eval_steps: PositiveInt | None = None
     """Steps between validations. By default, a quarter of the run."""
     micro_batch_tokens: PositiveInt | None = None
@@ -173,6 +140,8 @@ class TrainOptions(GrpoOptions, OptimizerOptions, TuningOptions, EngineOptions, 
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.stage not in ("pt", "sft", "grpo"):
+            raise ValueError(f"Strop trains the stages pt, sft and grpo, not {self.stage}")
         if self.dtype == "float16":
             raise ValueError("float16 gradients underflow: train in bfloat16 or float32")
         if self.stage != "grpo":
