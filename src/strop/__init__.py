@@ -28,11 +28,18 @@ def train(config: str | PathLike[str] | None = None, /, **options: Any) -> Run:
     return run_training(parse_options(TrainOptions, options, config))
 
 
-def load(model: str | PathLike[str], **options: Any) -> Engine:
-    """An engine for a hub name, a model folder, an adapter folder or a run folder."""
+def load(
+    model: str | PathLike[str] | None = None,
+    *,
+    config: str | PathLike[str] | None = None,
+    **options: Any,
+) -> Engine:
+    """An engine for a hub name, a model folder, an adapter folder or a run folder. `model` and
+    keywords override the YAML `config`."""
     from strop.options import EngineOptions, parse_options
 
-    parsed = parse_options(EngineOptions, {"model": model, **options})
+    values = options if model is None else {"model": model, **options}
+    parsed = parse_options(EngineOptions, values, config)
     from strop.engine import load_engine
 
     return load_engine(parsed)

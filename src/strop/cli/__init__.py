@@ -9,7 +9,6 @@ from strop.cli.parser import Command, parse_command
 from strop.console import say
 from strop.errors import StropError
 from strop.options import DataOptions, TrainOptions, parse_options
-from strop.options.parsing import read_config
 
 COMMANDS = {
     "train": Command("Train a model.", TrainOptions),
@@ -48,8 +47,4 @@ def _run(arguments: list[str]) -> None:
     else:
         from strop.cli.data import show_data
 
-        # A training config works here too: only its data options are read.
-        config = read_config(call.config) if call.config else {}
-        irrelevant = TrainOptions.model_fields.keys() - DataOptions.model_fields.keys()
-        values = {name: value for name, value in config.items() if name not in irrelevant}
-        show_data(parse_options(DataOptions, values | call.options), "json" in call.switches)
+        show_data(parse_options(DataOptions, call.options, call.config), "json" in call.switches)

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -10,6 +11,8 @@ from pydantic.fields import FieldInfo
 
 from strop.errors import StropError, suggestion
 from strop.options.base import Options
+from strop.options.foreign.names import NATIVE, is_known
+from strop.options.foreign.table import RENAMED, SEVERAL_WORDS
 from strop.options.parsing import unknown_option
 
 
@@ -42,6 +45,7 @@ class _Version(argparse.Action):
 
 
 def parse_command(commands: dict[str, Command], arguments: list[str]) -> Call:
+    arguments = [_with_underscores(argument) for argument in arguments] or ["--help"]
     parser = _Parser(
         prog="strop",
         description="Fast post-training for language models.",
@@ -55,12 +59,13 @@ def parse_command(commands: dict[str, Command], arguments: list[str]) -> Call:
             help=command.summary,
             description=f"{command.summary} Flags take _ or -, and override the config.",
             usage=f"strop {name} [CONFIG] [--option value ...]",
+            epilog="LLaMA-Factory's and ms-swift's options work too: see docs/migrating.md.",
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
         _add_flags(subparser, command)
+        _add_unlisted_flags(subparser, command, arguments)
 
-    arguments = [_with_underscores(argument) for argument in arguments] or ["--help"]
     if not arguments[0].startswith("-") and arguments[0] not in commands:
         raise StropError(f"Unknown command '{arguments[0]}'.{suggestion(arguments[0], commands)}")
     namespace, unknown = parser.parse_known_args(arguments)
@@ -68,8 +73,10 @@ def parse_command(commands: dict[str, Command], arguments: list[str]) -> Call:
     name = values.pop("command")
     if flags := [argument for argument in unknown if argument.startswith("-")]:
         raise StropError(unknown_option(flags[0].lstrip("-").split("=")[0], commands[name].schema))
-    if unknown:
-        raise StropError(f"Unexpected argument '{unknown[0]}'. Quote values that have spaces.")
+    for argument in unknown:
+        if not (override := re.fullmatch(r"(\w+)=(.*)", argument, re.DOTALL)):
+            raise StropError(f"Unexpected argument '{argument}'. Quote values that have spaces.")
+        values[override[1]] = override[2]  # LLaMA-Factory's way to override a config
     switches = {switch for switch in commands[name].switches if values.pop(switch, False)}
     config = values.pop("config", None)
     return Call(name, Path(config) if config else None, values, switches)
@@ -83,7 +90,7 @@ def _with_underscores(argument: str) -> str:
 
 
 def _add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
-    parser.add_argument("config", nargs="?", metavar="CONFIG", help="A YAML file of options.")
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="A YAML or JSON file.")
     for switch, description in command.switches.items():
         parser.add_argument(f"--{switch}", action="store_true", help=description)
     for title, names in option_groups(command.schema):
@@ -91,6 +98,19 @@ def _add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
         for name in names:
             info = command.schema.model_fields[name]
             group.add_argument(f"--{name}", help=_help(info).replace("%", "%%"), **_shape(info))
+
+
+def _add_unlisted_flags(
+    parser: argparse.ArgumentParser, command: Command, arguments: list[str]
+) -> None:
+    """Other tools' flags and, so that `train` can be swapped for `data`, those of training."""
+    given = {argument[2:].partition("=")[0] for argument in arguments if argument.startswith("--")}
+    for key in filter(is_known, given - command.schema.model_fields.keys() - {*command.switches}):
+        info = NATIVE.get(key) or NATIVE.get(RENAMED.get(key, key))
+        shape = _shape(info) if info else {"nargs": "?", "const": True}
+        if key in SEVERAL_WORDS.split() and key not in NATIVE:
+            shape = {"nargs": "+", "action": "extend"}
+        parser.add_argument(f"--{key}", help=argparse.SUPPRESS, **shape)
 
 
 def option_groups(schema: type[Options]) -> list[tuple[str, list[str]]]:

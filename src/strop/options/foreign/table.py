@@ -1,0 +1,164 @@
+"""What other tools' keys are here. It is data only.
+
+A key is first given Strop's name, even where Strop lacks the feature. A name that is an option is
+never looked up further, so declaring the option is enough to honour all its spellings.
+"""
+
+from typing import Any
+
+from strop.options.base import Options
+from strop.options.data import DataOptions, TokenizerOptions
+from strop.options.schema import ModelOptions, TrainOptions
+
+# Strop's name, and what others call it.
+_SYNONYMS = {
+    "model": "model_name_or_path model_path",
+    "adapter": "adapter_name_or_path adapters",
+    "system": "default_system",
+    "stage": "rlhf_type training_stage",
+    "dataset": "dataset_name",
+    "val_dataset": "eval_dataset",
+    "val_size": "split_dataset_ratio",
+    "dataset_weights": "interleave_probs interleave_prob",
+    "max_length": "cutoff_len max_seq_length",
+    "add_special_tokens": "new_special_tokens",
+    "shuffle": "train_dataloader_shuffle",
+    "dtype": "compute_type torch_dtype infer_dtype",
+    "tuner_type": "finetuning_type train_type",
+    "lora_rank": "lora_r",
+    "lora_target": "target_modules lora_target_modules",
+    "additional_target": "modules_to_save",
+    "loraplus_lr_ratio": "lorap_lr_ratio",
+    "pissa_init": "use_pissa",
+    "quantization_bit": "quant_bits",
+    "quantization_method": "quant_method",
+    "neftune_noise_alpha": "neftune_alpha",
+    "early_stopping_steps": "early_stop_interval",
+    "learning_rate": "lr",
+    "beta": "pref_beta dpo_beta",
+    "max_completion_length": "max_new_tokens response_length",
+    "stop": "stop_words",
+}
+RENAMED = {key: name for name, keys in _SYNONYMS.items() for key in keys.split()}
+
+# Keys that are true or false: the option, its value for true, and for false. None says nothing.
+SWITCHES: dict[str, tuple[str, Any, Any]] = {
+    "bf16": ("dtype", "bfloat16", None),
+    "pure_bf16": ("dtype", "bfloat16", None),
+    "fp16": ("dtype", "float16", None),
+    "disable_shuffling": ("shuffle", False, True),
+    "disable_gradient_checkpointing": ("gradient_checkpointing", False, None),
+    "resume_lora_training": ("create_new_adapter", False, True),
+    "strict": ("skip_bad_rows", False, True),
+    "use_chat_template": ("chat_template", None, "none"),
+    "use_peft": ("tuner_type", "lora", "full"),
+}
+
+# Other spellings of an option's values, in lower case.
+VALUES: dict[str, dict[Any, Any]] = {
+    "dtype": {"bf16": "bfloat16", "pure_bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+    | {"auto": None},  # so that `bf16` may stand beside it
+    "stage": {"supervised fine-tuning": "sft", "pre-training": "pt", "reward modeling": "rm"}
+    | {stage: stage for stage in ("dpo", "kto", "ppo")},  # the web form has them in capitals
+    "infer_backend": {"pt": "auto", "huggingface": "auto"},
+    "truncation_strategy": {"delete": "drop"},
+    "lora_target": {"all-linear": "all"},
+    "max_steps": {-1: None},
+}
+
+# Keys that `rules.py` turns into options, because their meaning depends on other keys.
+COMBINED = """
+    per_device_train_batch_size gradient_accumulation_steps template enable_thinking neat_packing
+"""
+
+# Features that change the result and that Strop lacks, under the options that they bear on. Each
+# is refused unless it has a value listed after `=` or, with no such list, is false, 0 or empty.
+_LACKING: dict[type[Options], str] = {
+    TokenizerOptions: """
+        model_revision=main tool_format agent_template response_prefix preserve_thinking
+        split_special_tokens new_special_tokens_config adapter_folder custom_register_path
+        task_type=causal_lm
+    """,
+    DataOptions: """
+        streaming tokenized_path cached_dataset cached_val_dataset custom_dataset_info
+        dataset_config mix_strategy=concat loss_scale=default packing_length max_prompt_length
+        model_name model_author disable_auto_column_mapping
+    """,
+    ModelOptions: """
+        quantization_bit load_in_4bit load_in_8bit rope_scaling shift_attn mixture_of_depths
+        train_from_scratch init_strategy model_kwargs fp8 checkpoint_path
+    """,
+    TrainOptions: """
+        do_train=true do_predict resume_from_checkpoint external_plugins callbacks max_epochs
+        lora_target=all lora_dropout lora_bias additional_target target_regex target_parameters
+        loraplus_lr_ratio use_rslora use_dora pissa_init pissa_convert init_weights=true
+        create_new_adapter use_llama_pro freeze_parameters freeze_parameters_regex
+        freeze_parameters_ratio trainable_parameters trainable_parameters_regex
+        freeze_language_model freeze_llm lisa_activated_layers init_special_tokens=noise_init
+        optim=adamw_torch,adamw_torch_fused,adamw_hf optim_args optimizer use_galore use_apollo
+        use_badam use_adam_mini use_muon neftune_noise_alpha label_smoothing_factor use_dft_loss
+        enable_dft_loss use_asft_loss use_eaft_loss moe_aux_loss_coef router_aux_loss_coef
+        load_best_model_at_end early_stopping_steps group_by_length dataloader_drop_last
+        pref_loss=sigmoid pref_ftx pref_bco_weight dpo_label_smoothing label_smoothing rpo_alpha
+        ld_alpha kto_chosen_weight=1 kto_rejected_weight=1 desirable_weight=1 undesirable_weight=1
+        ref_model ref_model_adapters ref_adapters sync_ref_model teacher_model
+        reward_model reward_model_adapters reward_adapters reward_model_plugin reward_weights
+        loss_type=dapo epsilon_high delta steps_per_generation generation_batch_size
+        dynamic_sample overlong_filter scale_rewards=group,true importance_sampling_level=token
+        advantage_estimator=grpo kl_in_reward top_entropy_quantile=1 multi_turn_scheduler
+    """,
+}
+LACKING = {
+    name: (schema, allowed.split(",") if allowed else [])
+    for schema, entries in _LACKING.items()
+    for name, _, allowed in (entry.partition("=") for entry in entries.split())
+}
+
+# Keys that change speed, logs or extra outputs, or that tune a feature which is refused if it is
+# turned on. They are listed to the user. `*` stands for any ending.
+NO_EFFECT = """
+    logging_steps logging_strategy logging_first_step logging_dir plot_loss report_to run_name
+    project trackio_space_id use_swanlab swanlab_* log_level log_completions log_entropy
+    disable_tqdm print_param_status include_num_input_tokens_seen
+    include_effective_tokens_per_second
+
+    save_steps save_strategy save_total_limit save_only_model save_safetensors add_version
+    create_checkpoint_symlink safe_serialization max_shard_size merge_lora export_* push_to_hub
+    hub_model_id hub_private_repo
+
+    do_eval eval_strategy evaluation_strategy eval_on_each_dataset eval_on_start eval_num_beams
+    per_device_eval_batch_size predict_with_generate compute_accuracy acc_strategy
+    metric_for_best_model greater_is_better ignore_pad_token_for_loss
+
+    deepspeed ds_stage ds_offload ds3_gather_for_generation fsdp fsdp_config ddp_* ray_*
+    device_count device_map local_rank sequence_parallel_size
+
+    preprocessing_num_workers preprocessing_batch_size dataset_num_proc dataloader_num_workers
+    dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor overwrite_cache
+    load_from_cache_file lazy_tokenize buffer_size remove_unused_columns data_seed dataset_shuffle
+    val_dataset_shuffle
+
+    cache_dir use_hf hub_name hub_token hf_hub_token ms_hub_token om_hub_token model_type
+    check_model load_args use_fast_tokenizer resize_vocab low_cpu_mem_usage tuner_backend
+
+    flash_attn attn_impl attn_implementation booster use_unsloth use_unsloth_gc enable_liger_kernel
+    use_liger_kernel use_reentrant_gc gradient_checkpointing_kwargs padding_free padding_side tf32
+    torch_compile use_logits_to_keep upcast_layernorm upcast_lmhead_output use_cache use_kv_cache
+
+    use_vllm vllm_* sglang_* lmdeploy_* sleep_level offload_model offload_optimizer
+    move_model_batches async_generate stream
+
+    quantization_method quantization_type double_quantization bnb_4bit_* galore_* apollo_* badam_*
+    freeze_trainable_layers freeze_trainable_modules freeze_extra_modules loraplus_lr_embedding
+    pissa_iter simpo_gamma reward_model_type ppo_* max_resample_times
+
+    freeze_vision_tower freeze_multi_modal_projector freeze_vit freeze_aligner media_dir max_pixels
+    image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps video_maxlen
+"""
+
+# Flags that take several words, though they don't name an option that is a list.
+SEVERAL_WORDS = """
+    adapters external_plugins custom_register_path custom_dataset_info target_modules
+    lora_target_modules target_parameters modules_to_save freeze_parameters trainable_parameters
+    reward_weights reward_model report_to model_name model_author cached_dataset callbacks
+"""
