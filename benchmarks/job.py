@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from workloads import WORKLOADS, Messages, Workload, conversations
+from workloads import WORKLOADS, Messages, Workload, conversations, write_chats
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Job:
     @property
     def prompt_completion_rows(self) -> list[dict[str, Messages]]:
         return [{"prompt": turns[:-1], "completion": turns[-1:]} for turns in self.conversations]
+
+    def chat_file(self) -> str:
+        write_chats(self.workload, Path(self.data), path := Path(self.scratch, "chats.jsonl"))
+        return str(path)
 
     def timed_sft_tokens(self) -> int:
         """The whole length of every row of the timed steps, without padding."""

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 
 SYSTEM = "Solve the problem step by step, and end with a line of the form: #### number"
@@ -38,6 +39,9 @@ WORKLOADS = {
     "rollout-few-shot": Workload("generate", ("vllm",), worked_examples=4),
     "single": Workload("generate", ("vllm", "transformers"), rows=1, samples=1),
     "sft": Workload("sft", ("trl", "swift"), rows=16, warmup_steps=1, timed_steps=3),
+    "prepare": Workload("prepare", ("trl",), rows=100_000),
+    "prepare-turns": Workload("prepare", ("trl",), rows=25_000, worked_examples=3),
+    "prepare-million": Workload("prepare", (), rows=1_000_000),
     "grpo": Workload("grpo", ("trl", "trl-vllm")),
     "grpo-few-shot": Workload("grpo", ("trl",), max_new_tokens=128, worked_examples=4),
 }
@@ -45,18 +49,33 @@ WORKLOADS = {
 
 def conversations(workload: Workload, data: Path) -> list[Messages]:
     """One conversation per row, ending with its answer. Worked examples are the last rows."""
-    rows = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines() if line]
-
-    def exchange(row: dict[str, str]) -> Messages:
-        return [
-            {"role": "user", "content": row["question"]},
-            {"role": "assistant", "content": row["answer"]},
-        ]
-
+    rows = _read(data)
     opening = [{"role": "system", "content": SYSTEM}]
     for row in rows[len(rows) - workload.worked_examples :]:
-        opening += exchange(row)
-    return [opening + exchange(row) for row in rows[: workload.rows * workload.steps]]
+        opening += _exchange(row)
+    return [opening + _exchange(row) for row in rows[: workload.rows * workload.steps]]
+
+
+def write_chats(workload: Workload, data: Path, path: Path) -> None:
+    """Goes round and round the data. A number makes every message differ from all others."""
+    numbered = enumerate(cycle(_read(data)))
+    with path.open("w", encoding="utf-8") as file:
+        for _ in range(workload.rows):
+            messages = [{"role": "system", "content": SYSTEM}]
+            for number, row in islice(numbered, workload.worked_examples + 1):
+                messages += _exchange({name: f"{number}. {text}" for name, text in row.items()})
+            file.write(json.dumps({"messages": messages}) + "\n")
+
+
+def _read(data: Path) -> list[dict[str, str]]:
+    return [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines() if line]
+
+
+def _exchange(row: dict[str, str]) -> Messages:
+    return [
+        {"role": "user", "content": row["question"]},
+        {"role": "assistant", "content": row["answer"]},
+    ]
 
 
 def reward_by_position(completions: list[object], **_: object) -> list[float]:

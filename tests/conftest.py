@@ -32,3 +32,9 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tiny):
     return tiny("llama")
+
+
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """With a token for each byte, a list of tools needs a longer context."""
+    return write_tiny_model(tmp_path_factory.mktemp("roomy"), "llama", max_position_embeddings=8192)

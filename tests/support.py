@@ -1,6 +1,8 @@
 """Tiny random models, and plain Transformers as the oracle."""
 
 import json
+import re
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -8,10 +10,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from strop.data.preparation import Preparation
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample
 from strop.model import load_model
-from strop.options import TrainOptions
+from strop.options import DataOptions, TrainOptions
 from strop.runs.source import locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,7 +84,8 @@ def byte_tokenizer(template=TEMPLATE):
     )
 
 
-def write_tiny_model(folder, family, template=TEMPLATE, **settings):
+def write_tiny_model(folder, family, template=TEMPLATE, eos=(EOS, END), **settings):
+    """By default it is a chat model: its generation config knows the end-of-turn token."""
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         config = AutoConfig.for_model(family, **SIZES | FAMILIES[family][1] | settings)
@@ -89,9 +93,39 @@ def write_tiny_model(folder, family, template=TEMPLATE, **settings):
         for parameter in network.parameters():
             if parameter.dim() == 1:  # norms start at 1 and biases at 0, which would hide mistakes
                 parameter += 0.1 * torch.randn_like(parameter)
+    network.generation_config.eos_token_id = list(eos)
     network.save_pretrained(folder)
     byte_tokenizer(template).save_pretrained(folder)
     return str(folder)
+
+
+def prepare(model, rows, **settings):
+    """The prepared data, its renderer, and its problems."""
+    options = DataOptions(model=str(model), dataset=rows, **settings)
+    preparation, renderer = Preparation(options), Renderer(locate(options), options)
+    return preparation.run(renderer), renderer, list(preparation.problems)
+
+
+def samples_of(model, rows, **settings):
+    return [s for example in prepare(model, rows, **settings)[0].train for s in example.samples]
+
+
+def marked(sample, renderer):
+    """A sample as text, with its loss tokens in brackets."""
+    runs = groupby(zip(sample.token_ids.tolist(), sample.weights, strict=True), lambda t: t[1])
+    texts = ((weight, renderer.decode([t for t, _ in run], special=True)) for weight, run in runs)
+    return "".join(f"[{text}]" if weight else text for weight, text in texts)
+
+
+def shown(model, rows, **settings):
+    data, renderer, _ = prepare(model, rows, **settings)
+    return [marked(sample, renderer) for example in data.train for sample in example.samples]
+
+
+def brief(model, rows, **settings):
+    """`shown`, with the tiny models' template cut down to `role: text;`."""
+    texts = (re.sub(r"<\|start\|>(\w+)\n", r"\1:", t) for t in shown(model, rows, **settings))
+    return [re.sub(r"<\|end\|>(\]?)\n?", r";\1", text).removeprefix("<s>") for text in texts]
 
 
 def train_options(model, **options):
@@ -102,7 +136,7 @@ def train_options(model, **options):
 def trainable_model(name, **options):
     """A new adapter gets a random B, since one of zeros would hide mistakes."""
     parsed = train_options(name, **options)
-    model = load_model(locate(name), Renderer(locate(name), parsed), parsed)
+    model = load_model(locate(parsed), Renderer(locate(parsed), parsed), parsed)
     generator = torch.Generator().manual_seed(0)
     for parameter_name, master in model.weights.masters.items():
         if "lora_B" in parameter_name:
@@ -119,6 +153,7 @@ def plain_twin(model):
     network = AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"
     )
+    network.resize_token_embeddings(model.network.config.vocab_size, mean_resizing=False)
     if model.adapter:
         get_peft_model(network, model.adapter.active_peft_config)
     network.load_state_dict(model.network.state_dict())
@@ -173,3 +208,24 @@ def sums(count):
         {"question": f"What is {i} + {i * 7 % 10}?", "answer": str(i + i * 7 % 10)}
         for i in range(count)
     ]
+
+
+def add_call(**arguments):
+    return {"type": "function", "function": {"name": "add", "arguments": arguments}}
+
+
+NUMBER = {"type": "integer", "description": "A number"}
+ADD = {
+    "name": "add",
+    "description": "Adds numbers",
+    "parameters": {"type": "object", "properties": {"a": NUMBER, "b": NUMBER}, "required": ["a"]},
+}
+TOOL_USE = {
+    "tools": [{"type": "function", "function": ADD}],
+    "messages": [
+        {"role": "user", "content": "Sum?"},
+        {"role": "assistant", "content": "", "tool_calls": [add_call(a=31, b=72)]},
+        {"role": "tool", "content": "103"},
+        {"role": "assistant", "content": "It is 103."},
+    ],
+}

@@ -18,6 +18,19 @@ def generate(job: Job) -> tuple[int, float]:
     return sum(len(sample.token_ids) for group in groups for sample in group), seconds
 
 
+def prepare(job: Job) -> tuple[int, float]:
+    from strop.data.preparation import Preparation
+    from strop.data.renderer import Renderer
+    from strop.options import DataOptions
+    from strop.runs.source import locate
+
+    options = DataOptions(model=job.model, dataset=job.chat_file())
+    renderer = Renderer(locate(options), options)
+    start = time.perf_counter()
+    data = Preparation(options).run(renderer).train
+    return int(data.facts["tokens"].sum()), time.perf_counter() - start
+
+
 def sft(job: Job) -> tuple[int, float]:
     return job.timed_sft_tokens(), _train(job, stage="sft", dataset=job.prompt_completion_rows)[1]
 

@@ -1,5 +1,9 @@
-from datasets import Dataset
+import os
+import time
+
+from datasets import Dataset, load_dataset
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from contestants.step_timer import StepTimer
@@ -26,6 +30,21 @@ def common_settings(job: Job, samples_per_step: int) -> dict[str, object]:
         "save_strategy": "no",
         "report_to": "none",
     }
+
+
+def prepare(job: Job) -> tuple[int, float]:
+    """Its fastest way: on all cores, and without masking the prompts."""
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype)
+    tokenizer, path = AutoTokenizer.from_pretrained(job.model), job.chat_file()
+    cores = len(os.sched_getaffinity(0))
+    settings = {"use_cpu": True, "bf16": False, "report_to": "none", "max_length": None}
+    config = SFTConfig(job.scratch, dataset_num_proc=cores, **settings)
+    start = time.perf_counter()
+    rows = load_dataset("json", data_files=path, split="train", cache_dir=job.scratch)
+    trainer = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
+    seconds = time.perf_counter() - start
+    chunks = trainer.train_dataset.data["input_ids"].chunks
+    return sum(len(chunk.flatten()) for chunk in chunks), seconds
 
 
 def sft(job: Job) -> tuple[int, float]:

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def test_booleans(words, value):
         ("--learning_rate fast", "learning_rate should be a valid number"),
         ("--learning_rate nan", "learning_rate should be a finite number"),
         ("--batch_size 0", "batch_size should be greater than 0"),
-        ("--stage grop", "stage should be 'sft' or 'grpo', not 'grop'"),
+        ("--stage grop", "'ppo' or 'grpo', not 'grop'"),
         ("--stage grpo", "needs reward_funcs"),
         ("--reward_funcs accuracy", "needs stage grpo"),
         ("--stage grpo --reward_funcs accuracy --temperature 0", "greedy"),
@@ -125,6 +126,30 @@ def test_data_as_json(llama, tmp_path, capsys):
     assert (first["row"], second["row"]) == (0, 1)
     ids = first["input_ids"]
     assert first["labels"] == [-100] * (len(ids) - 3) + [ids[-3], END, -100]
+
+
+def test_data_reports_lengths_sharing_and_every_problem(llama, tmp_path, capsys):
+    rows = [*sums(2), {"question": "?"}, {"question": "q" * 600, "answer": "a"}, {"id": 4}]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    assert main(["data", "--model", llama, "--dataset", data]) == 2
+    shown = capsys.readouterr().out
+    for text in "line 3: skipped: nothing", "line 4: dropped: it has 623", "line 5: skipped":
+        assert f"{data}, {text}" in shown
+    assert re.search(r"37 - +37 +2 #+", shown)
+    assert "prefix sharing saves 21% of the tokens" in shown  # 15 of 2 x 35
+    assert main(["data", "--model", llama, "--dataset", data, "--skip_bad_rows"]) == 0
+
+
+def test_a_bad_row_stops_training_before_the_model_loads(llama, tmp_path, monkeypatch, capsys):
+    data = write_rows(tmp_path / "rows.jsonl", [*sums(2), {"question": "?"}])
+    command = ["train", "--model", llama, "--dataset", data, "--output_dir", str(tmp_path / "run")]
+    with monkeypatch.context() as patch:
+        patch.delattr("strop.model.loading._load")
+        assert main(command) == 2
+    assert f"{data}, line 3: nothing to train on" in capsys.readouterr().err
+    assert main([*command, "--skip_bad_rows"]) == 0
+    assert f"Skipped 1 of 3 rows (malformed): {data}, line 3" in capsys.readouterr().err
+    assert json.loads((tmp_path / "run/problems.jsonl").read_text())["row"] == 2
 
 
 def test_data_stays_text_in_the_terminal(llama, tmp_path, capsys):

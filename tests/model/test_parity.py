@@ -8,7 +8,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strop.data.conversation import read_conversations
 from strop.kernels import Kernels
 from strop.objectives.sft import SftObjective
 from strop.training.passes import run_batch
@@ -19,6 +18,7 @@ from support import (
     plain_logprobs,
     plain_twin,
     sample_trees,
+    samples_of,
     take_gradients,
     trainable_model,
 )
@@ -99,7 +99,7 @@ def smollm_samples(model):
         {"messages": chat(story, "3 * 12 = 36 pencils are left.", "Sure?", "No: 31.")},
         {"prompt": "Name a colour.", "completion": "Blue is a colour."},
     ]
-    return [s for row in read_conversations(rows, "sft") for s in model.renderer.samples(row)]
+    return samples_of(model.network.config.name_or_path, rows)
 
 
 def test_smollm():

@@ -3,13 +3,12 @@ import math
 import pytest
 
 from strop import StropError
-from strop.data.conversation import read_conversations
 from strop.engine import Completion
 from strop.rl.accuracy import accuracy, is_correct
 from strop.rl.advantages import group_advantages
 from strop.rl.reward_functions import load_reward_functions
 from strop.rl.scoring import Scorer
-from support import sums
+from support import prepare, sums
 
 WORKED = "He buys 20 * 50 = <<20*50=1000>>1000 nails in 2 days.\n#### 1,000"
 
@@ -97,25 +96,29 @@ def test_advantages():
     assert group_advantages([None, None]) == [None, None]
 
 
-def score(*functions):
-    rows = read_conversations(sums(2), "grpo")
+@pytest.fixture
+def score(llama):
+    data = prepare(llama, sums(2), stage="grpo")[0]
+    rows = [example.conversation for example in data.train]
     groups = [[Completion(text, [], [], "stop", [], 0) for text in pair] for pair in ("ab", "cd")]
-    return Scorer(load_reward_functions(list(functions)), rows).score(rows, groups)
+    return lambda *functions: Scorer(load_reward_functions(list(functions)), data).score(
+        rows, groups
+    )
 
 
-def test_accuracy_refuses_a_row_without_an_answer_before_training():
-    rows = read_conversations([*sums(2), {"question": "Why?"}], "grpo")
+def test_accuracy_refuses_a_row_without_an_answer_before_training(llama):
+    data = prepare(llama, [*sums(2), {"question": "Why?"}], stage="grpo")[0]
     with pytest.raises(StropError, match="row 2: accuracy needs"):
-        Scorer(load_reward_functions(["accuracy"]), rows)
+        Scorer(load_reward_functions(["accuracy"]), data)
 
 
-def test_none_never_becomes_zero():
+def test_none_never_becomes_zero(score):
     scores = score(lambda: [1, None, 3, math.nan], lambda: [None, None, 10, 20])
     assert scores.totals == [1, None, 13, None]
     assert scores.means() == {"reward": 7, "reward/<lambda>": 2, "reward/<lambda>_2": 15}
 
 
-def test_a_reward_that_edits_its_arguments_harms_no_other():
+def test_a_reward_that_edits_its_arguments_harms_no_other(score):
     def vandal(completions, solution):
         completions.reverse()
         solution.clear()
@@ -143,6 +146,6 @@ def test_a_reward_that_edits_its_arguments_harms_no_other():
         (f"{__file__}:scoer", "Did you mean 'score'"),
     ],
 )
-def test_bad_rewards(function, message):
+def test_bad_rewards(score, function, message):
     with pytest.raises(StropError, match=message):
         score(function)

@@ -11,9 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 import strop
-from strop.data.conversation import read_conversations
 from strop.objectives.sft import SftObjective
-from support import END, SMOLLM, chat, plain_logprobs, sums, write_rows
+from support import END, SMOLLM, chat, plain_logprobs, samples_of, sums, write_rows
 
 ROWS = [*sums(9), {"messages": chat("Hi", "Hello there, how are you today?", "Fine", "Good.")}]
 
@@ -27,17 +26,13 @@ def final_weights(run):
     return load_file(next((run.path / "final").glob("*.safetensors")))
 
 
-def samples_of(model, rows=ROWS):
-    return [s for row in read_conversations(rows, "sft") for s in model.renderer.samples(row)]
-
-
 def test_full_tuning_equals_a_plain_torch_loop(llama, tmp_path):
     settings = {"weight_decay": 0.1, "max_grad_norm": 0.5, "warmup_steps": 2, "adam_epsilon": 1e-6}
     run = train(
         llama, tmp_path, tuner_type="full", batch_size=4, shuffle=False, num_train_epochs=2,
         lr_scheduler_type="cosine", **settings,
     )  # fmt: skip
-    samples = samples_of(strop.load(llama).model)
+    samples = samples_of(llama, ROWS)
     plain = AutoModelForCausalLM.from_pretrained(llama)
     groups = [
         {"params": [p for p in plain.parameters() if p.dim() == 2], "weight_decay": 0.1},
@@ -104,7 +99,7 @@ def test_final_loads_in_plain_peft_or_transformers(tiny, tmp_path, family, tuner
 def assert_final_gives_strops_logprobs(run, loader):
     plain = loader.from_pretrained(run.path / "final", dtype=torch.float32)
     model = strop.load(run.path, dtype="float32").model
-    samples = samples_of(model)
+    samples = samples_of(run.path, ROWS)
     expected = [plain_logprobs(plain, sample).detach().numpy() for sample in samples]
     np.testing.assert_allclose(
         np.concatenate(model.logprobs(samples, 100)), np.concatenate(expected), atol=1e-4
@@ -134,7 +129,7 @@ def test_a_tuned_model_answers_and_stops_under_its_training_prompt(llama, tmp_pa
         dtype="auto",
     )
     engine = strop.load(run.path)
-    assert engine.renderer.system == "Be brief."
+    assert engine.renderer.template.system == "Be brief."
     answer = engine.generate([chat("Ping")], temperature=0)[0][0]
     assert (answer.text, answer.token_ids[-1]) == ("Pong é", END)
     assert (

@@ -1,68 +1,114 @@
-"""Conversations, encoded for a stage. No row is dropped in silence."""
+"""Prepared rows, and the batches that they form."""
 
-from __future__ import annotations
-
+import bisect
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from itertools import count
+from typing import NamedTuple
 
-from strop.console import say
+import numpy as np
+
 from strop.data.conversation import Conversation
 from strop.data.sample import Sample, make_sample
-from strop.errors import StropError, located
+from strop.data.shelf import Shelf
 from strop.options import DataOptions
 
-if TYPE_CHECKING:
-    from strop.data.renderer import Renderer
+PACKING_WINDOW = 1000
+# What is kept in memory about each example.
+FACTS = np.dtype(
+    [
+        ("entry", "i8"),  # its place on the shelf
+        ("origin", "i4"),
+        ("length", "i4"),  # of its longest sample
+        ("tokens", "i4"),
+        ("loss_tokens", "i4"),
+        ("first_prompt", "u8"),  # hashes
+        ("last_prompt", "u8"),
+    ]
+)
+
+
+@dataclass
+class AddedTokens:
+    """Those of the tokenizer's added tokens that some rows hold."""
+
+    read: set[int] = field(default_factory=set)
+    written: set[int] = field(default_factory=set)  # they have loss
+
+
+class Entry(NamedTuple):
+    """An example as it is stored."""
+
+    row: int
+    place: str
+    samples: list[tuple[Sequence[int], list[tuple[int, int]], bool | None]]  # for make_sample
+    conversation: Conversation | None
 
 
 @dataclass(frozen=True)
 class Example:
-    conversation: Conversation
+    """A row, or a part of a long text."""
+
+    row: int
+    place: str
     samples: list[Sample]  # in RL, the prompt alone
+    conversation: Conversation  # empty, except in RL
+
+
+@dataclass(frozen=True)
+class Dataset:
+    shelf: Shelf[Entry]
+    facts: np.ndarray  # FACTS, for each example in order
+    limit: int
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    def __getitem__(self, index: int) -> Example:
+        row, place, stored, conversation = self.shelf[int(self.facts["entry"][index])]
+        samples = [make_sample(row, *parts) for parts in stored]
+        return Example(row, place, samples, conversation or Conversation([]))
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
 
     @property
-    def length(self) -> int:
-        return max(len(sample.token_ids) for sample in self.samples)
+    def longest(self) -> int:
+        return int(self.facts["length"].max())
 
 
-@dataclass
-class Dataset:
-    examples: list[Example] = field(default_factory=list)
-    dropped: list[dict[str, Any]] = field(default_factory=list)
+class Batches:
+    """Epoch after epoch. An epoch's last batch may be short."""
+
+    def __init__(self, data: Dataset, options: DataOptions) -> None:
+        self.data, self.options = data, options
+        self._packs: Sequence[Sequence[int]] | np.ndarray = np.arange(len(data))[:, None]
+        if options.packing:
+            self._packs = _pack(data.facts["length"].tolist(), data.limit)
+        self.per_epoch = math.ceil(len(self._packs) / options.batch_size)
+
+    def __iter__(self) -> Iterator[list[Example]]:
+        total, size = len(self._packs), self.options.batch_size
+        for epoch in count():
+            random = np.random.default_rng([self.options.seed, epoch])
+            order = random.permutation(total) if self.options.shuffle else np.arange(total)
+            for start in range(0, total, size):
+                packs = (self._packs[number] for number in order[start : start + size])
+                yield [self.data[index] for pack in packs for index in pack]
 
 
-def encode(conversations: list[Conversation], renderer: Renderer, options: DataOptions) -> Dataset:
-    prompts_only = options.stage == "grpo"
-    room = renderer.context_length - prompts_only  # a prompt must leave room for a token
-    limit = min(options.max_length or room, room)
-    dataset = Dataset()
-    for conversation in conversations:
-        with located(conversation.place):
-            if prompts_only:
-                samples = [
-                    make_sample(conversation.row, renderer.prompt_ids(conversation.prompt), [])
-                ]
-            else:
-                samples = renderer.samples(conversation)
-        example = Example(conversation, samples)
-        if example.length <= limit:
-            dataset.examples.append(example)
-        else:
-            place = {"row": conversation.row, "place": conversation.place}
-            dataset.dropped.append(place | {"tokens": example.length, "limit": limit})
-    _report_dropped(dataset, limit)
-    return dataset
-
-
-def _report_dropped(dataset: Dataset, limit: int) -> None:
-    if not dataset.dropped:
-        return
-    if not dataset.examples:
-        shortest = min(row["tokens"] for row in dataset.dropped)
-        raise StropError(
-            f"No rows are left: max_length, or the model, allows {limit} tokens, "
-            f"and the shortest row has {shortest}."
-        )
-    count, places = len(dataset.dropped), "; ".join(row["place"] for row in dataset.dropped[:5])
-    total, more = count + len(dataset.examples), "; ..." if count > 5 else ""
-    say(f"Dropped {count} of {total} rows for having over {limit} tokens: {places}{more}")
+def _pack(lengths: list[int], limit: int) -> list[list[int]]:
+    """Each pack takes the longest of the nearby examples that still fit."""
+    packs: list[list[int]] = []
+    for start in range(0, len(lengths), PACKING_WINDOW):
+        window = enumerate(lengths[start : start + PACKING_WINDOW], start=start)
+        waiting = sorted((length, index) for index, length in window)
+        while waiting:
+            packs.append([])
+            room = limit
+            while fitting := bisect.bisect_right(waiting, (room, len(lengths))):
+                length, index = waiting.pop(fitting - 1)
+                packs[-1].append(index)
+                room -= length
+    return packs

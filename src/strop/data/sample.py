@@ -1,5 +1,6 @@
 """What every stage trains on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,7 @@ class Sample:
     row: int
     token_ids: np.ndarray  # [length] int32
     weights: np.ndarray  # [length] float32: the loss weight of predicting that token
+    preferred: bool | None = None  # a chosen or desirable answer, or the opposite
     advantage: float = 0.0
     sampled: Sampled | None = None
     reference_logprobs: np.ndarray | None = None  # [loss tokens]
@@ -38,17 +40,23 @@ class Sample:
 
     @property
     def inputs(self) -> np.ndarray:
-        """The tokens that the model has to read: those before the last loss token."""
-        return self.token_ids[: self.loss_indices[-1]]
+        """The tokens that the model has to read: those before the last loss token, if any."""
+        indices = self.loss_indices
+        return self.token_ids[: indices[-1]] if len(indices) else self.token_ids
 
     @property
     def labels(self) -> np.ndarray:
         return np.where(self.weights != 0, self.token_ids, IGNORED_LABEL)
 
 
-def make_sample(row: int, token_ids: list[int], trained: list[tuple[int, int]]) -> Sample:
+def make_sample(
+    row: int,
+    token_ids: Sequence[int],
+    trained: list[tuple[int, int]],
+    preferred: bool | None = None,
+) -> Sample:
     """A sample with weight 1 in each (start, end) span."""
     weights = np.zeros(len(token_ids), np.float32)
     for start, end in trained:
         weights[start:end] = 1
-    return Sample(row, np.array(token_ids, np.int32), weights)
+    return Sample(row, np.array(token_ids, np.int32), weights, preferred)

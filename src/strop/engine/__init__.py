@@ -14,7 +14,7 @@ __all__ = ["Completion", "Delta", "Engine", "Request", "engine_for", "load_engin
 
 
 def load_engine(options: EngineOptions) -> Engine:
-    source = locate(options.model, options.trust_remote_code)
+    source = locate(options)
     return engine_for(load_model(source, Renderer(source, options), options), options)
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from strop.data.conversation import Message, check_messages
+from strop.data.conversation import Message
+from strop.data.layouts import read_messages
 from strop.engine.sequence import Completion, Request, Sequence
 from strop.errors import StropError, located
 from strop.model import Model
@@ -145,4 +146,4 @@ class Engine(ABC):
             raise StropError("expected text, messages or token ids. Put a single prompt in a list.")
         if all(isinstance(token, Integral) for token in prompt):
             return [int(token) for token in prompt]
-        return self.renderer.prompt_ids(check_messages(list(prompt)))
+        return self.renderer.prompt_ids(read_messages(list(prompt)))

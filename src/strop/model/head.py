@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from strop.kernels import Kernels
 from strop.model.distribution import History, keep_likeliest, penalize
 from strop.model.projection import Projection, WeightVersion, is_plain_linear
+from strop.model.token_rows import replace_logits, token_rows
 from strop.stream import Stream
 
 CHUNK_LOGITS = 6_000_000
@@ -63,9 +64,10 @@ class Head:
         self.project: Callable[[Tensor], Tensor] = torch.clone
         self.scale, self.softcap, self.trainable = 1.0, 0.0, False
         self.chunk_rows = max(64, CHUNK_LOGITS // config.vocab_size)
+        self.token_rows = None if bypass else token_rows(network.get_output_embeddings())
         if bypass:
             return
-        layer = network.get_output_embeddings()
+        layer = self.token_rows.base if self.token_rows else network.get_output_embeddings()
         self.project = Projection([layer], kernels, version) if is_plain_linear(layer) else layer
         self.scale = (getattr(config, "logit_scale", None) or 1) / getattr(
             config, "logits_scaling", 1
@@ -74,9 +76,12 @@ class Head:
         self.trainable = any(parameter.requires_grad for parameter in layer.parameters())
         if self.trainable:
             self.chunk_rows *= 4  # each chunk also pays for a whole weight gradient
+        self.trainable |= bool(self.token_rows and self.token_rows.rows.requires_grad)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.project(hidden).float()
+        if self.token_rows:
+            logits = replace_logits(logits, hidden, self.token_rows)
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits

@@ -1,43 +1,58 @@
-"""Loads weights with Transformers, and adapters with PEFT."""
+"""Loads a model for a job: its weights, its adapter, and the path that runs it."""
 
-import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, Conv1D, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
+from strop.console import say
+from strop.data.dataset import AddedTokens
 from strop.data.renderer import Renderer
 from strop.errors import StropError
 from strop.kernels import select_kernels
+from strop.model.adapters import (
+    load_adapter,
+    new_adapter,
+    read_adapter_config,
+    trained_tokens,
+    widen_adapter,
+)
 from strop.model.decoder import UnsupportedError
 from strop.model.fused import is_llama_shaped
 from strop.model.hardware import choose_device, fastest_dtype
 from strop.model.model import Model
 from strop.model.paths import choose_path
+from strop.model.token_rows import embed_rows_directly
+from strop.model.vocabulary import embedding_layers, prepare_unlearnt, starting_rows
 from strop.model.weights import TrainableWeights
 from strop.options import EngineOptions, TrainOptions
-from strop.runs.source import Source, find_file, loading
+from strop.runs.source import Source, loading
 
 
-def load_model(source: Source, renderer: Renderer, options: EngineOptions) -> Model:
-    """Frozen, unless `options` are those of a training run."""
+def load_model(
+    source: Source, renderer: Renderer, options: EngineOptions, added: AddedTokens | None = None
+) -> Model:
+    """Frozen, unless `options` are those of a training run, whose rows hold the `added` tokens."""
     device = choose_device(options.device)
+    load = partial(_load, source, renderer, options, added or AddedTokens(), device)
     if options.dtype != "auto":
-        return _load(source, renderer, options, device, getattr(torch, options.dtype))
+        return load(getattr(torch, options.dtype))
     if_fused, otherwise = fastest_dtype(device, fused=True), fastest_dtype(device, fused=False)
     if if_fused != otherwise and options.infer_backend != "transformers":
         with suppress(UnsupportedError):
-            return _load(source, renderer, options, device, if_fused, fused_only=True)
-    return _load(source, renderer, options, device, otherwise)
+            return load(if_fused, fused_only=True)
+    return load(otherwise)
 
 
 def _load(
     source: Source,
     renderer: Renderer,
     options: EngineOptions,
+    added: AddedTokens,
     device: torch.device,
     dtype: torch.dtype,
     fused_only: bool = False,
@@ -45,20 +60,20 @@ def _load(
     tuner = options.tuner_type if isinstance(options, TrainOptions) else None
     with loading(source.name):
         network = _load_network(source, torch.float32 if tuner == "full" else dtype)
-        adapter = (
-            _load_adapter(network, source.adapter, tuner == "lora") if source.adapter else None
-        )
     if fused_only and not is_llama_shaped(network):
         raise UnsupportedError
+    with loading(source.name):
+        adapter = _adapter(network, source, renderer, options, added)
     if tuner == "full":
         network, adapter = adapter.merge_and_unload() if adapter else network, None
         network.requires_grad_(True)
-    elif isinstance(options, TrainOptions) and not adapter:
-        adapter = _new_adapter(network, options)
     network.to(device).eval()  # the model's own dropout stays off
     originals = _cast_down(network, dtype) if tuner == "full" else {}
     weights = TrainableWeights(network, originals)
+    if fused_only and not is_llama_shaped(network):  # the adapter may have changed that
+        raise UnsupportedError
     decoder, head = choose_path(network, select_kernels(device, dtype), weights.version, fused_only)
+    embed_rows_directly(network.get_input_embeddings())
     return Model(network, adapter, weights, renderer, decoder, head)
 
 
@@ -80,33 +95,30 @@ def _load_network(source: Source, dtype: torch.dtype) -> Any:
     return network.requires_grad_(False)
 
 
-def _load_adapter(network: Any, name: str, trainable: bool) -> Any:
-    from peft import PeftConfig, PeftModel
-
-    if not find_file(name, "adapter_model.safetensors"):
-        raise StropError(f"The adapter {name} has no adapter_model.safetensors.")
-    config = PeftConfig.from_pretrained(name)
-    if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
-        raise StropError(f"The adapter {name} is not an ordinary LoRA adapter.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*missing adapter keys")
-        return PeftModel.from_pretrained(network, name, is_trainable=trainable, torch_device="cpu")
-
-
-def _new_adapter(network: Any, options: TrainOptions) -> Any:
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=options.lora_rank,
-        lora_alpha=options.lora_alpha or 2 * options.lora_rank,
-        target_modules="all-linear",
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
-    )
-    # PEFT draws from the global generator.
-    with torch.random.fork_rng(devices=[]), loading(options.model):
-        torch.default_generator.manual_seed(options.seed)
-        return get_peft_model(network, config)
+def _adapter(
+    network: Any, source: Source, renderer: Renderer, options: EngineOptions, added: AddedTokens
+) -> Any | None:
+    config = read_adapter_config(network, source.adapter) if source.adapter else None
+    if not isinstance(options, TrainOptions):
+        return source.adapter and load_adapter(network, source.adapter, config, trainable=False)
+    teaches, new = options.stage in ("pt", "sft"), set(renderer.new_ids)
+    tokens = prepare_unlearnt(network, renderer, added.read, added.written if teaches else set())
+    if tokens and not teaches:
+        names = " ".join(renderer.tokenizer.convert_ids_to_tokens(tokens))
+        raise StropError(f"The model has no embeddings for {names}. Teach it those with stage sft.")
+    if config and (config.modules_to_save or trained_tokens(config)) and not new:
+        tokens = []  # it has its own embeddings
+    if tokens and options.tuner_type == "lora":
+        names = " ".join(renderer.tokenizer.convert_ids_to_tokens(tokens))
+        say(f"The model has not learnt these tokens, so their embeddings are trained: {names:.300}")
+        if source.adapter:
+            return widen_adapter(network, source.adapter, config, tokens, new)
+    elif tokens:
+        for layer in embedding_layers(network):
+            layer.weight[tokens] = starting_rows(layer.weight, tokens, new)
+    if source.adapter:
+        return load_adapter(network, source.adapter, config, options.tuner_type == "lora")
+    return new_adapter(network, options, tokens, new) if options.tuner_type == "lora" else None
 
 
 def _cast_down(network: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -1,15 +1,13 @@
 """Finds reward functions by name, and names them again for `config.yaml`."""
 
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from strop.errors import StropError, first_line, suggestion
+from strop.errors import StropError, suggestion
 from strop.rl.accuracy import accuracy
+from strop.rl.plugins import as_function, import_rewards
 
 RewardFunction = Callable[..., Any]
 BUILT_IN: dict[str, RewardFunction] = {"accuracy": accuracy}
@@ -17,7 +15,7 @@ BUILT_IN: dict[str, RewardFunction] = {"accuracy": accuracy}
 
 def load_reward_functions(specs: list[str | RewardFunction]) -> dict[str, RewardFunction]:
     """By a name for the metrics, which is made unique."""
-    modules: dict[Path, ModuleType] = {}
+    modules: dict[Path, dict[str, Any]] = {}
     functions: dict[str, RewardFunction] = {}
     for number, spec in enumerate(specs, start=1):
         function = spec if callable(spec) else _find(spec, modules)
@@ -41,7 +39,7 @@ def _name(function: RewardFunction) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _find(spec: str, modules: dict[Path, ModuleType]) -> RewardFunction:
+def _find(spec: str, modules: dict[Path, dict[str, Any]]) -> RewardFunction:
     if spec in BUILT_IN:
         return BUILT_IN[spec]
     file, _, name = spec.rpartition(":")
@@ -52,24 +50,8 @@ def _find(spec: str, modules: dict[Path, ModuleType]) -> RewardFunction:
         )
     path = Path(file).expanduser().resolve()
     if path not in modules:
-        modules[path] = _import_file(path)
-    function = getattr(modules[path], name, None)
+        modules[path] = import_rewards(path)
+    function = as_function(modules[path].get(name))
     if not callable(function):
-        raise StropError(f"{file} has no function '{name}'.{suggestion(name, dir(modules[path]))}")
+        raise StropError(f"{file} has no function '{name}'.{suggestion(name, modules[path])}")
     return function
-
-
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"strop_reward_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise StropError(f"There is no Python file at {path}.")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that it can import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise StropError(
-            f"Importing {path} raised {type(error).__name__}: {first_line(error)}"
-        ) from error
-    return module

@@ -5,11 +5,13 @@ import inspect
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 from strop.data.conversation import Conversation
+from strop.data.preparation import PreparedData
 from strop.engine import Completion
 from strop.errors import StropError, first_line, located
 from strop.rl.accuracy import accuracy, solution_text
@@ -34,17 +36,14 @@ class Scores:
 
 
 class Scorer:
-    def __init__(
-        self, functions: dict[str, RewardFunction], conversations: list[Conversation]
-    ) -> None:
+    def __init__(self, functions: dict[str, RewardFunction], data: PreparedData) -> None:
         self.functions = functions
-        # Every call gets every column, whichever rows happen to be in its batch.
-        self.columns = list(dict.fromkeys(name for row in conversations for name in row.cells))
+        self.columns = data.columns  # every call gets them all, whichever rows are in its batch
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
         if accuracy in functions.values():  # a row without an answer should not fail mid-run
-            for row in conversations:
-                with located(row.place):
-                    solution_text(row.solution)
+            for example in chain(data.train, data.validation):
+                with located(example.place):
+                    solution_text(example.conversation.solution)
         keywords = self._keywords([], [], Scores())
         for name, function in functions.items():
             try:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ import yaml
 from strop.errors import StropError
 
 FORMAT_VERSION = 1
-CONFIG, STATUS, DROPPED, FINAL = "config.yaml", "status.json", "dropped.jsonl", "final"
+CONFIG, STATUS, PROBLEMS, FINAL = "config.yaml", "status.json", "problems.jsonl", "final"
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 COMPLETIONS, VALIDATION_COMPLETIONS = "completions.jsonl", "validation_completions.jsonl"
-_LOGS = DROPPED, METRICS, VALIDATION, COMPLETIONS, VALIDATION_COMPLETIONS
+_LOGS = PROBLEMS, METRICS, VALIDATION, COMPLETIONS, VALIDATION_COMPLETIONS
 
 Record = dict[str, Any]
 
@@ -100,9 +101,10 @@ class RunWriter:
             draft.write_text(text, encoding="utf-8")
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        if lines := [_json_line(record) for record in records]:
+        lines = map(_json_line, records)
+        if first := next(lines, None):
             with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(lines)
+                file.writelines(chain([first], lines))
 
     @contextmanager
     def publishing(self, name: str) -> Iterator[Path]:

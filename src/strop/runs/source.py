@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from strop.errors import StropError, first_line
+from strop.options.data import TokenizerOptions
 from strop.runs.folder import FINAL, FORMAT_VERSION, STATUS
 
 SETTINGS = "strop.json"  # beside the weights: how the model was prompted in training
@@ -36,15 +37,28 @@ class Source:
         return settings
 
 
-def locate(model: str, trust_remote_code: bool = False) -> Source:
-    name = _folder_or_hub_name(model)
+def locate(options: TokenizerOptions) -> Source:
+    name = _folder_or_hub_name(options.model)
+    base, adapter = _base_of(name), name
+    if options.adapter:
+        if base:
+            raise StropError(f"The model {options.model} is an adapter itself, so it takes none.")
+        base, adapter = name, _folder_or_hub_name(options.adapter)
+        if not find_file(adapter, "adapter_config.json"):
+            raise StropError(f"The adapter {options.adapter} has no adapter_config.json.")
+    if base is None:
+        return Source(name, None, options.trust_remote_code)
+    return Source(_folder_or_hub_name(base), adapter, options.trust_remote_code)
+
+
+def _base_of(name: str) -> str | None:
+    """None if this is no adapter."""
     with loading(name):
-        if adapter_config := find_file(name, "adapter_config.json"):
-            base = json.loads(adapter_config.read_bytes()).get("base_model_name_or_path")
-            if not base:
-                raise StropError(f"{adapter_config} does not name the adapter's base model.")
-            return Source(_folder_or_hub_name(base), name, trust_remote_code)
-    return Source(name, None, trust_remote_code)
+        if not (config := find_file(name, "adapter_config.json")):
+            return None
+        if not (base := json.loads(config.read_bytes()).get("base_model_name_or_path")):
+            raise StropError(f"{config} does not name the adapter's base model.")
+    return base
 
 
 def find_file(model: str, file: str) -> Path | None:

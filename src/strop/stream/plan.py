@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from strop.data.sample import Sample
-from strop.stream.tree import Stream, build_stream, common_length, in_tree_order, prefix_stream
+from strop.stream.tree import (
+    Stream,
+    build_stream,
+    common_length,
+    distinct_tokens,
+    in_tree_order,
+    prefix_stream,
+)
 
 SHORTEST_TRUNK = 16  # a shorter prefix costs less to repeat than a pass of its own
 
@@ -37,7 +44,7 @@ def _plan(samples: list[Sample], budget: int, start: int) -> Plan:
     pending: list[Sample] = []
     pending_tokens = 0
     for family in _families(samples, start):
-        tokens = _new_tokens(family, start)
+        tokens = distinct_tokens(family) - start
         if len(family) > 1 and tokens > budget:
             end = min(_trunk_end(*pair) for pair in pairwise(family))
             plan.append(
@@ -67,8 +74,3 @@ def _trunk_end(first: Sample, second: Sample) -> int:
     """A trunk has no loss of its own, so it ends before any token that predicts a loss token."""
     first_loss = min(first.loss_indices[0], second.loss_indices[0])
     return min(common_length(first.inputs, second.inputs), int(first_loss) - 1)
-
-
-def _new_tokens(samples: list[Sample], start: int) -> int:
-    inputs = [sample.inputs for sample in samples]
-    return sum(map(len, inputs)) - start - sum(common_length(*pair) for pair in pairwise(inputs))

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -25,6 +26,12 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 def in_tree_order(samples: list[Sample]) -> list[Sample]:
     """Sorted so that samples with a common prefix are neighbours."""
     return sorted(samples, key=lambda sample: sample.inputs.tobytes())
+
+
+def distinct_tokens(ordered: list[Sample]) -> int:
+    """The size of the tree of samples that are in tree order."""
+    inputs = [sample.inputs for sample in ordered]
+    return sum(map(len, inputs)) - sum(common_length(*pair) for pair in pairwise(inputs))
 
 
 def build_stream(samples: list[Sample], start: int = 0) -> Stream:

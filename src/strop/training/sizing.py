@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from strop.data.dataset import Dataset
+from strop.data.dataset import Batches, Dataset
 from strop.errors import StropError
 from strop.model import Model
 from strop.model.hardware import free_memory
@@ -14,10 +14,10 @@ from strop.options import TrainOptions
 ACTIVATION_SHARE = 0.6  # of the memory that weights, gradients and the optimizer leave free
 
 
-def fit_to_data(options: TrainOptions, data: Dataset) -> TrainOptions:
-    batches = math.ceil(len(data.examples) / options.batch_size) * options.num_train_epochs
+def fit_to_data(options: TrainOptions, batches: Batches) -> TrainOptions:
+    count = batches.per_epoch * options.num_train_epochs
     repeats = options.num_iterations if options.stage == "grpo" else 1
-    steps = options.max_steps or math.ceil(round(batches, 6)) * repeats
+    steps = options.max_steps or math.ceil(round(count, 6)) * repeats
     defaults = {
         "max_steps": steps,
         "eval_steps": math.ceil(steps / 4),
@@ -28,8 +28,7 @@ def fit_to_data(options: TrainOptions, data: Dataset) -> TrainOptions:
 
 def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOptions:
     budget = options.micro_batch_tokens or _micro_batch_tokens(model.device)
-    longest = max(example.length for example in data.examples)
-    longest += options.max_completion_length if options.stage == "grpo" else 0
+    longest = data.longest + (options.max_completion_length if options.samples_answers else 0)
     # A gradient and two moments per trainable weight, and on a CPU two layouts of every weight.
     reserved = 12 * sum(master.numel() for master in model.weights.masters.values())
     if model.device.type == "cpu":

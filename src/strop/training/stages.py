@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, Protocol
 
-import numpy as np
-
-from strop.data.dataset import Dataset, Example
+from strop.data.dataset import Batches, Dataset
 from strop.data.sample import Sample
 from strop.engine import engine_for
 from strop.model import Model
@@ -39,28 +36,18 @@ class Stage(Protocol):
         """Scores on the validation set, if there is one."""
 
 
-def example_batches(data: Dataset, options: TrainOptions) -> Iterator[list[Example]]:
-    """Epoch after epoch. An epoch's last batch may be short."""
-    total = len(data.examples)
-    for epoch in count():
-        random = np.random.default_rng([options.seed, epoch])
-        order = random.permutation(total) if options.shuffle else np.arange(total)
-        for start in range(0, total, options.batch_size):
-            yield [data.examples[index] for index in order[start : start + options.batch_size]]
-
-
 class SftStage:
     headline = "loss"
 
     def __init__(
-        self, model: Model, options: TrainOptions, data: Dataset, validation: Dataset
+        self, model: Model, options: TrainOptions, data: Batches, validation: Dataset
     ) -> None:
         self.model, self.options, self.data = model, options, data
-        self.validation = [sample for example in validation.examples for sample in example.samples]
+        self.validation = [sample for example in validation for sample in example.samples]
         self.objective: Objective = SftObjective()
 
     def batches(self) -> Iterator[Batch]:
-        for examples in example_batches(self.data, self.options):
+        for examples in self.data:
             yield Batch([sample for example in examples for sample in example.samples])
 
     def validate(self) -> Batch | None:
@@ -77,7 +64,7 @@ class GrpoStage:
         self,
         model: Model,
         options: TrainOptions,
-        data: Dataset,
+        data: Batches,
         validation: Dataset,
         scorer: Scorer,
     ) -> None:
@@ -100,7 +87,7 @@ class GrpoStage:
 
     def batches(self) -> Iterator[Batch]:
         state = self.scorer.trainer_state
-        for examples in example_batches(self.data, self.options):
+        for examples in self.data:
             seed = self.options.seed << 32 | state.global_step
             sampling = self.sampling.model_copy(update={"seed": seed})
             rollouts = collect(self.engine, self.scorer, examples, sampling)
@@ -113,10 +100,10 @@ class GrpoStage:
 
     def validate(self) -> Batch | None:
         """One greedy answer for each row."""
-        if not self.validation.examples:
+        if not len(self.validation):
             return None
         greedy = self.sampling.model_copy(update={"n": 1, "temperature": 0.0})
-        rollouts = collect(self.engine, self.scorer, self.validation.examples, greedy)
+        rollouts = collect(self.engine, self.scorer, list(self.validation), greedy)
         return Batch([], rollouts.metrics, rollouts.records)
 
     def _add_fixed_logprobs(self, samples: list[Sample]) -> None:

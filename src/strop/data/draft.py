@@ -1,0 +1,24 @@
+"""A sample while it is being prepared: it still knows where its answers are."""
+
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    is_answer: bool = True
+    has_loss: bool = True
+
+
+class Draft(NamedTuple):
+    token_ids: list[int]
+    spans: list[Span]  # in order
+    preferred: bool | None = None
+
+    @property
+    def trained(self) -> list[tuple[int, int]]:
+        return [(span.start, span.end) for span in self.spans if span.has_loss]
+
+    @property
+    def trains_an_answer(self) -> bool:
+        return any(span.is_answer and span.has_loss for span in self.spans)

@@ -1,0 +1,167 @@
+"""Conversation -> token ids, with the spans that have loss."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, NamedTuple
+
+from strop.data.conversation import Conversation, Message
+from strop.data.draft import Draft, Span
+from strop.errors import StropError
+from strop.options import DataOptions
+
+if TYPE_CHECKING:
+    from strop.data.renderer import Renderer, Terminator
+
+
+class _Turn(NamedTuple):
+    prompt: str
+    answer: str
+    end: Terminator
+    is_trained: bool
+
+
+class Encoder:
+    """Each answer is trained after the very ids that would prompt it.
+
+    Turns share a sample as long as the template only appends. Where it rewrites earlier turns, a
+    new sample starts.
+    """
+
+    def __init__(self, renderer: Renderer, options: DataOptions) -> None:
+        self.renderer, self.options = renderer, options
+        tokenizer = renderer.tokenizer
+        self.adds_bos = renderer.text_ids("a")[0] == tokenizer.bos_token_id
+        self._bos: str = tokenizer.bos_token if self.adds_bos else ""
+
+    def drafts(self, conversation: Conversation) -> list[Draft]:
+        if conversation.text is not None:
+            return [self._document(conversation.text)]
+        if self.options.samples_answers:
+            return [Draft(self._prompt_ids(conversation), [])]
+        drafts = self._chat(conversation, conversation.messages)
+        if self.options.stage == "sft":
+            return drafts
+        if conversation.rejected is None:
+            return [draft._replace(preferred=conversation.desirable) for draft in drafts]
+        worse = self._chat(conversation, conversation.prompt + conversation.rejected)
+        sides = (True, drafts), (False, worse)
+        return [draft._replace(preferred=side) for side, some in sides for draft in some]
+
+    def _prompt_ids(self, conversation: Conversation) -> list[int]:
+        if conversation.is_raw:
+            return self.renderer.text_ids(conversation.messages[0]["content"])
+        variables = conversation.template_variables
+        return self.renderer.prompt_ids(conversation.prompt, conversation.tools, **variables)
+
+    def _document(self, text: str) -> Draft:
+        (ids,) = self.renderer.pieces.encode([self._with_bos(text)])
+        if ids[-1:] != self.renderer.eos_ids[:1]:
+            ids += self.renderer.eos_ids[:1]
+        return Draft(ids, [Span(1, len(ids))])
+
+    def _with_bos(self, text: str) -> str:
+        return self._bos + text.removeprefix(self._bos)
+
+    def _chat(self, conversation: Conversation, messages: list[Message]) -> list[Draft]:
+        turns = self._turns(conversation, messages)
+        texts = [text for turn in turns for text in (turn.prompt, turn.prompt + turn.answer)]
+        encoded = self.renderer.pieces.encode(texts)
+        drafts: list[Draft] = []
+        done: list[int] = []  # the previous turn's ids, up to its end
+        for turn, prompt, whole in zip(turns, encoded[::2], encoded[1::2], strict=True):
+            ids, end = self._closed(turn, prompt, whole)
+            start, spans = len(prompt), []
+            continues = bool(drafts) and len(done) <= start and ids[: len(done)] == done
+            if continues:
+                spans = drafts.pop().spans
+            if self.options.train_on_prompt:
+                new = len(done) if continues else self._after_earlier_turns(done, prompt)
+                spans.append(Span(new, start, is_answer=False))
+            spans.append(Span(start, end, has_loss=turn.is_trained))
+            drafts.append(Draft(ids, spans))
+            done = ids[:end]
+        return [draft for draft in drafts if draft.trained]
+
+    def _turns(self, conversation: Conversation, messages: list[Message]) -> list[_Turn]:
+        renderer, trained = self.renderer, self._trained(conversation, messages)
+        if conversation.is_raw:
+            prompt, answer = self._with_bos(messages[0]["content"]), messages[-1]["content"]
+            eos = renderer.answer_end._replace(
+                token=renderer.tokenizer.eos_token_id, is_rendered=False
+            )
+            return [_Turn(prompt, answer, eos, True)]
+        prepared = renderer.template.prepare(messages, conversation.tools)
+        variables = conversation.template_variables
+        variables = variables | {"tools": conversation.tools} if conversation.tools else variables
+        turns = []
+        for index, is_trained in trained.items():
+            texts = renderer.template.turn(
+                prepared[: len(prepared) - len(messages) + index + 1], **variables
+            )
+            end = renderer.call_end if "tool_calls" in messages[index] else renderer.answer_end
+            turns.append(_Turn(*texts, end, is_trained))
+        return turns
+
+    def _trained(self, conversation: Conversation, messages: list[Message]) -> dict[int, bool]:
+        """The answers to encode, by index. One without loss is there only if its place matters."""
+        options = self.options
+        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        if not answers:
+            raise StropError("nothing to train on: there is no assistant message.")
+        asked = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
+        everything = options.stage == "sft" and (
+            conversation.trains_history or options.train_on_prompt
+        )
+        first = max(asked + 1, 0 if everything else conversation.answer_start)
+        if first > answers[-1]:
+            raise StropError(
+                "the answer has no prompt before it, or the prompt no answer after it."
+            )
+        flags = {i: messages[i].get("loss", True) for i in answers if i >= first}
+        if not any(flags.values()):
+            raise StropError("nothing to train on: every answer has its loss turned off.")
+        if options.mask_history:
+            last = max(index for index, flag in flags.items() if flag)
+            flags = {index: index == last for index in flags if index <= last}
+        if not options.train_on_prompt and options.truncation_strategy != "balanced":
+            flags = {index: True for index, flag in flags.items() if flag}
+        for index, flag in flags.items():
+            if (
+                flag
+                and not messages[index]["content"].strip()
+                and "tool_calls" not in messages[index]
+            ):
+                raise StropError("an answer is empty.")
+        return flags
+
+    def _closed(self, turn: _Turn, prompt: list[int], ids: list[int]) -> tuple[list[int], int]:
+        """Ids that start with the prompt's and hold the terminator, and where that ends."""
+        if not prompt:
+            raise StropError("an answer's prompt is empty.")
+        if ids[: len(prompt)] != prompt:  # a token straddles the boundary
+            ids = prompt + self._continuation(turn.answer, prompt, ids)
+        token, is_rendered = turn.end
+        if is_rendered:
+            for end in range(len(ids), len(prompt), -1):
+                if ids[end - 1] == token:
+                    return ids, end
+        ids = ids if token is None else [*ids, token]
+        return ids, len(ids)
+
+    def _continuation(self, answer: str, prompt: list[int], whole: list[int]) -> list[int]:
+        """SentencePiece puts a space before a text that stands alone, so try it after others."""
+        decode, candidates = self.renderer.decode, []
+        for anchor in ("", "\n", self.renderer.tokenizer.eos_token or ""):
+            before, ids = self.renderer.pieces.encode([anchor, anchor + answer])
+            candidates.append(ids[len(before) :])
+            if decode(prompt + candidates[-1], True) == decode(whole, True):
+                return candidates[-1]
+        return candidates[0]
+
+    def _after_earlier_turns(self, done: list[int], prompt: list[int]) -> int:
+        """Where a rewritten prompt gets to what no earlier sample has had loss on."""
+        stops = set(self.renderer.stop_ids)
+        ends = [1, *(index + 1 for index, token in enumerate(prompt) if token in stops)]
+        after_turns = ends[min(sum(token in stops for token in done), len(ends) - 1)]
+        return max(after_turns, len(os.path.commonprefix([done, prompt])))  # type: ignore[type-var]  # noqa: RUF071

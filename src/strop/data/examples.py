@@ -1,0 +1,125 @@
+"""Rows -> examples, a batch at a time. This is the work that is spread over the cores."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from strop.data.conversation import Conversation, Message
+from strop.data.dataset import AddedTokens, Entry
+from strop.data.draft import Draft
+from strop.data.encoder import Encoder
+from strop.data.layouts import Spelling, read_conversation
+from strop.data.length import split, truncate
+from strop.data.problems import MALFORMED, Problem
+from strop.data.reading import Row
+from strop.data.shelf import wrap
+from strop.errors import StropError
+from strop.options import DataOptions
+
+if TYPE_CHECKING:
+    from strop.data.renderer import Renderer
+
+
+class RowBatch(NamedTuple):
+    origin: int
+    spelling: Spelling
+    rows: list[tuple[int, Row]]  # with their numbers
+
+
+@dataclass
+class ExampleBatch:
+    entries: list[bytes | Entry] = field(default_factory=list)
+    facts: list[tuple[int, ...]] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    rows: int = 0
+    columns: dict[str, None] = field(default_factory=dict)  # as ordered sets
+    unused: dict[str, None] = field(default_factory=dict)
+    added_tokens: AddedTokens = field(default_factory=AddedTokens)
+    preludes: set[Any] = field(default_factory=set)
+
+
+class ExampleMaker:
+    def __init__(self, renderer: Renderer, options: DataOptions) -> None:
+        self.renderer, self.options = renderer, options
+        self.encoder = Encoder(renderer, options)
+        self._added_ids = frozenset(renderer.tokenizer.added_tokens_decoder)
+        room = renderer.context_length - options.samples_answers  # a prompt needs a token after it
+        self.limit = min(options.max_length or room, room)
+
+    def __call__(self, batch: RowBatch) -> ExampleBatch:
+        made = ExampleBatch(rows=len(batch.rows), preludes=self.renderer.template.preludes)
+        for number, row in batch.rows:
+            made.columns |= dict.fromkeys(row.cells)
+            try:
+                if row.flaw:
+                    raise StropError(row.flaw)
+                conversation = read_conversation(row.cells, batch.spelling, self.options.stage)
+                conversation.row, conversation.place = number, row.place
+                self._add(conversation, batch.origin, made)
+            except (StropError, RecursionError) as error:
+                cause = str(error) if isinstance(error, StropError) else "too deeply nested."
+                made.problems.append(Problem(number, row.place, "skipped", MALFORMED, cause))
+        return made
+
+    def _add(self, conversation: Conversation, origin: int, made: ExampleBatch) -> None:
+        row, place = conversation.row, conversation.place
+        made.unused |= dict.fromkeys(conversation.unused)
+        made.columns |= dict.fromkeys(conversation.cells)
+        if self.options.stage == "sft" and conversation.desirable is False:
+            cause = "its label says that the answer is bad. Stage kto can learn from it."
+            made.problems.append(Problem(row, place, "dropped", "labelled false", cause))
+            return
+        drafts = self.encoder.drafts(conversation)
+        examples = [drafts]
+        if (length := _longest(drafts)) > self.limit:
+            action, examples = self._shorten(conversation, drafts)
+            cause = f"it has {length:,} tokens, and the limit is {self.limit:,}."
+            if action == "dropped" and self.options.truncation_strategy != "drop":
+                cause += " Truncating it leaves no answer to train on."
+            made.problems.append(Problem(row, place, action, f"over {self.limit:,} tokens", cause))
+        keys = _prompt_keys(conversation)
+        kept = conversation if self.options.samples_answers else None
+        for drafts in examples:
+            samples = [(array("i", d.token_ids), d.trained, d.preferred) for d in drafts]
+            made.entries.append(wrap(Entry(row, place, list(samples), kept)))
+            trained = [d.token_ids[start:end] for d in drafts for start, end in d.trained]
+            tokens = sum(len(draft.token_ids) for draft in drafts)
+            made.facts.append((0, origin, _longest(drafts), tokens, sum(map(len, trained)), *keys))
+            for draft in drafts:
+                made.added_tokens.read |= self._added_ids.intersection(draft.token_ids)
+            made.added_tokens.written |= self._added_ids.intersection(chain(*trained))
+
+    def _shorten(
+        self, conversation: Conversation, drafts: list[Draft]
+    ) -> tuple[str, list[list[Draft]]]:
+        """What is done to a long row, and the examples that are left of it."""
+        if conversation.text is not None:
+            return "split", [[part] for part in split(drafts[0], self.limit, self.encoder.adds_bos)]
+        if self.options.truncation_strategy != "drop":
+            cut = truncate(drafts, self.limit, self.options, self.renderer.tokenizer.bos_token_id)
+            cut = [draft for draft in cut if draft.trains_an_answer or self.options.samples_answers]
+            if {draft.preferred for draft in cut} == {draft.preferred for draft in drafts}:
+                return "truncated", [cut]
+        return "dropped", []
+
+
+def _longest(drafts: list[Draft]) -> int:
+    return max(len(draft.token_ids) for draft in drafts)
+
+
+def _prompt_keys(conversation: Conversation) -> tuple[int, int]:
+    """Hashes of what comes before the first answer and before the last, less any system message."""
+    if conversation.text is not None:
+        return (_hash([{"content": conversation.text}]),) * 2
+    turns = [message for message in conversation.prompt if message["role"] != "system"]
+    last = _hash(turns)
+    return (_hash(turns[:1]) if conversation.trains_history and len(turns) > 1 else last), last
+
+
+def _hash(messages: list[Message]) -> int:
+    text = "\0".join(message["content"].strip() for message in messages)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

@@ -1,0 +1,137 @@
+"""From what `dataset` names to the examples of a run, with a report of what was left out."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from strop.console import say
+from strop.data.dataset import FACTS, AddedTokens, Dataset, Entry
+from strop.data.examples import ExampleMaker, RowBatch
+from strop.data.layouts.columns import missing_column, plain
+from strop.data.mixing import hold_out, mix
+from strop.data.problems import MALFORMED, Problems
+from strop.data.reading import Origin, Row, find_origins
+from strop.data.shelf import Shelf
+from strop.data.workers import in_parallel
+from strop.errors import StropError
+from strop.options import DataOptions
+
+if TYPE_CHECKING:
+    from strop.data.renderer import Renderer
+
+BATCH_ROWS = 256
+SECONDS_BETWEEN_LINES = 10
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: Dataset
+    validation: Dataset
+    columns: list[str]  # of all rows
+    added_tokens: AddedTokens
+
+
+class Preparation:
+    """Making one only finds the datasets, which is quick and needs no model."""
+
+    def __init__(self, options: DataOptions) -> None:
+        self.options = options
+        self.origins, self.held_out_origins = find_origins(options), find_origins(options, True)
+        self.all_origins = self.origins + self.held_out_origins
+        if len(options.dataset_weights) not in (0, len(self.origins)):
+            raise StropError(
+                f"There are {len(self.origins)} datasets, "
+                f"but {len(options.dataset_weights)} dataset_weights."
+            )
+        self.problems = Problems()
+        self._shelf = Shelf[Entry]()
+        self._rows, self._added_tokens = 0, AddedTokens()
+        self._columns: dict[str, None] = {}
+        self._unused: dict[str, None] = {}
+
+    def run(self, renderer: Renderer) -> PreparedData:
+        options, maker = self.options, ExampleMaker(renderer, self.options)
+        train, repeats = self._make(self.origins, maker)
+        held_out, _ = self._make(self.held_out_origins, maker)
+        self._report(renderer)
+        if not len(train) or (self.held_out_origins and not len(held_out)):
+            first = next(iter(self.problems))
+            name = "val_dataset" if len(train) else "dataset"
+            raise StropError(f"No rows are left in {name}. For one, {first.place}: {first.cause}")
+        if options.val_size:
+            train, held_out = hold_out(train, options)
+            say(f"Held out {len(held_out):,} rows, and kept {len(train):,} for training.")
+        elif shared := np.isin(held_out["last_prompt"], train["last_prompt"]).sum():
+            say(f"{shared:,} of {len(held_out):,} held-out rows have a prompt that is trained on.")
+        if (mixed := mix(train, repeats, options)) is not train:
+            counts = np.bincount(mixed["origin"], minlength=len(self.origins))
+            shares = (f"{n:,} of {o.name}" for n, o in zip(counts, self.origins, strict=True))
+            say(f"An epoch has these rows: {', '.join(shares)}")
+        datasets = (Dataset(self._shelf, facts, maker.limit) for facts in (mixed, held_out))
+        return PreparedData(next(datasets), next(datasets), list(self._columns), self._added_tokens)
+
+    def _make(self, origins: list[Origin], maker: ExampleMaker) -> tuple[np.ndarray, list[float]]:
+        """The examples' facts, and how many times over each dataset was asked for."""
+        facts, last_line = [np.empty(0, FACTS)], time.monotonic()
+        repeats: list[float] = []
+        with closing(in_parallel(maker, self._batches(origins, repeats))) as batches:
+            for made in batches:
+                for problem in made.problems:
+                    if problem.kind == MALFORMED and not self.options.skip_bad_rows:
+                        raise StropError(
+                            f"{problem.place}: {problem.cause}\n"
+                            "`strop data` lists all bad rows, and skip_bad_rows leaves them out."
+                        )
+                self.problems.extend(made.problems)
+                facts.append(np.array(made.facts, FACTS))
+                facts[-1]["entry"] = np.arange(len(made.facts)) + len(self._shelf)
+                self._shelf.extend(made.entries)
+                self._rows += made.rows
+                self._columns |= made.columns
+                self._unused |= made.unused
+                self._added_tokens.read |= made.added_tokens.read
+                self._added_tokens.written |= made.added_tokens.written
+                maker.renderer.template.adopt(made.preludes)
+                if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+                    last_line = time.monotonic()
+                    say(f"Prepared {self._rows:,} rows so far.")
+        return np.concatenate(facts), repeats
+
+    def _batches(self, origins: list[Origin], repeats: list[float]) -> Iterator[RowBatch]:
+        first = 0  # the number of a dataset's first row
+        for index, origin in enumerate(origins):
+            chosen, total = None, 0
+            if origin.count:
+                total = sum(1 for _ in self._read(origin))
+                random = np.random.default_rng([self.options.seed, index])
+                chosen = random.permutation(total) < origin.count
+            repeats.append(max(origin.count / total, 1) if origin.count and total else 1)
+            numbered = enumerate(self._read(origin), start=first)
+            rows = (pair for pair in numbered if chosen is None or chosen[pair[0] - first])
+            while batch := list(islice(rows, BATCH_ROWS)):
+                total = max(total, batch[-1][0] - first + 1)
+                yield RowBatch(index, origin.spelling, batch)
+            if not total:
+                raise StropError(f"The dataset {origin.name} has no rows.")
+            first += total
+
+    def _read(self, origin: Origin) -> Iterator[Row]:
+        return islice(origin.rows(), self.options.max_samples)
+
+    def _report(self, renderer: Renderer) -> None:
+        found = {plain(name) for name in self._columns}
+        for old, new in self.options.columns.items():
+            if plain(old) not in found:
+                raise missing_column(old, new, map(str, self._columns))
+        renderer.template.announce()
+        if self._unused:
+            say(f"These columns are not trained on: {', '.join(self._unused):.500}")
+        for line in self.problems.summary(self._rows):
+            say(line)

@@ -1,0 +1,53 @@
+"""`overwrite_output_dir`: an earlier run is moved aside, and nothing is deleted."""
+
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+
+import psutil
+
+from strop.console import say
+from strop.errors import StropError
+from strop.runs.folder import STATUS, Run, check_free
+
+# What runs of Strop, and of tools built on Transformers' Trainer, leave in their folder.
+_TRACES = (STATUS, "adapter_config.json", "trainer_state.json", "trainer_log.jsonl", "checkpoint-*")
+
+
+def check_replaceable(folder: Path, inputs: Iterable[Path]) -> None:
+    if not _holds_run(folder):
+        check_free(folder)
+        return
+    for path in (Path.cwd(), *inputs):
+        if path.exists() and path.resolve().is_relative_to(folder.resolve()):
+            raise StropError(f"Can't move {folder} aside: this run needs {path}, which is in it.")
+    if _is_running(folder):
+        raise StropError(f"The run in {folder} is still going. Choose another output_dir.")
+
+
+def move_aside(folder: Path) -> None:
+    if not _holds_run(folder):
+        return
+    folder = folder.resolve()
+    names = (folder.with_name(f"{folder.name}.old-{number}") for number in count(1))
+    target = next(name for name in names if not name.exists())
+    try:
+        folder.rename(target)
+    except OSError as error:
+        raise StropError(f"Can't move {folder} aside: {error.strerror}.") from None
+    say(f"Moved the earlier run to {target}")
+
+
+def _holds_run(folder: Path) -> bool:
+    return any(any(folder.glob(trace)) for trace in _TRACES)
+
+
+def _is_running(folder: Path) -> bool:
+    try:
+        status = Run(folder).status
+        process = psutil.Process(status["pid"])
+        # A process that started later only has the same number.
+        is_same = process.create_time() <= status["started"] + 1
+        return status["state"] == "running" and is_same and process.status() != "zombie"
+    except (OSError, ValueError, KeyError, TypeError, psutil.Error):
+        return False
