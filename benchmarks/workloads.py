@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
+from random import Random
 
 SYSTEM = "Solve the problem step by step, and end with a line of the form: #### number"
 LORA_RANK = 16
@@ -57,13 +59,17 @@ def conversations(workload: Workload, data: Path) -> list[Messages]:
 
 
 def write_chats(workload: Workload, data: Path, path: Path) -> None:
-    """Goes round and round the data. A number makes every message differ from all others."""
-    numbered = enumerate(cycle(_read(data)))
+    """Goes round and round the data, with new digits each time."""
+    rows, random = cycle(_read(data)), Random(0)
+
+    def varied(text: str) -> str:
+        return re.sub("[1-9]", lambda _: random.choice("123456789"), text)
+
     with path.open("w", encoding="utf-8") as file:
         for _ in range(workload.rows):
             messages = [{"role": "system", "content": SYSTEM}]
-            for number, row in islice(numbered, workload.worked_examples + 1):
-                messages += _exchange({name: f"{number}. {text}" for name, text in row.items()})
+            for row in islice(rows, workload.worked_examples + 1):
+                messages += _exchange({name: varied(text) for name, text in row.items()})
             file.write(json.dumps({"messages": messages}) + "\n")
 
 

@@ -120,6 +120,10 @@ def test_every_template_trains_every_field_after_its_serving_prompt(model_with, 
         fields.items(), trained_turns(data.train[0]), strict=True
     ):
         assert prompt == renderer.prompt_ids(messages[:index], row["tools"])
+        prepared = renderer.template.prepare(messages[:index], row["tools"])
+        assert prompt == renderer.tokenizer.apply_chat_template(
+            prepared, row["tools"], add_generation_prompt=True, return_dict=False, **thinking
+        )
         assert all(text in renderer.decode(answer, special=True) for text in wanted)
         assert "Thanks" not in renderer.decode(answer)
         assert answer[-1] in renderer.stop_ids

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
@@ -37,13 +36,8 @@ class AddedTokens:
     written: set[int] = field(default_factory=set)  # they have loss
 
 
-class Entry(NamedTuple):
-    """An example as it is stored."""
-
-    row: int
-    place: str
-    samples: list[tuple[Sequence[int], list[tuple[int, int]], bool | None]]  # for make_sample
-    conversation: Conversation | None
+# An example as it is stored: row, place, samples (int32 ids, spans, preferred) and conversation.
+Entry = tuple[int, str, list[tuple[bytes, list[tuple[int, int]], bool | None]], Conversation | None]
 
 
 @dataclass(frozen=True)
@@ -67,7 +61,10 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Example:
         row, place, stored, conversation = self.shelf[int(self.facts["entry"][index])]
-        samples = [make_sample(row, *parts) for parts in stored]
+        samples = [
+            make_sample(row, np.frombuffer(ids, np.int32), spans, side)
+            for ids, spans, side in stored
+        ]
         return Example(row, place, samples, conversation or Conversation([]))
 
     def __iter__(self) -> Iterator[Example]:

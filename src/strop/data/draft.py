@@ -1,6 +1,9 @@
 """A sample while it is being prepared: it still knows where its answers are."""
 
-from typing import NamedTuple
+from array import array
+from typing import NamedTuple, TypeAlias
+
+TokenIds: TypeAlias = "array[int]"  # of int32
 
 
 class Span(NamedTuple):
@@ -11,7 +14,7 @@ class Span(NamedTuple):
 
 
 class Draft(NamedTuple):
-    token_ids: list[int]
+    token_ids: TokenIds
     spans: list[Span]  # in order
     preferred: bool | None = None
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
+from array import array
 from typing import TYPE_CHECKING, NamedTuple
 
 from strop.data.conversation import Conversation, Message
-from strop.data.draft import Draft, Span
+from strop.data.draft import Draft, Span, TokenIds
 from strop.errors import StropError
 from strop.options import DataOptions
 
@@ -38,7 +38,7 @@ class Encoder:
         if conversation.text is not None:
             return [self._document(conversation.text)]
         if self.options.samples_answers:
-            return [Draft(self._prompt_ids(conversation), [])]
+            return [Draft(array("i", self._prompt_ids(conversation)), [])]
         drafts = self._chat(conversation, conversation.messages)
         if self.options.stage == "sft":
             return drafts
@@ -56,8 +56,8 @@ class Encoder:
 
     def _document(self, text: str) -> Draft:
         (ids,) = self.renderer.pieces.encode([self._with_bos(text)])
-        if ids[-1:] != self.renderer.eos_ids[:1]:
-            ids += self.renderer.eos_ids[:1]
+        if ids[-1:].tolist() != self.renderer.eos_ids[:1]:
+            ids.extend(self.renderer.eos_ids[:1])
         return Draft(ids, [Span(1, len(ids))])
 
     def _with_bos(self, text: str) -> str:
@@ -68,7 +68,7 @@ class Encoder:
         texts = [text for turn in turns for text in (turn.prompt, turn.prompt + turn.answer)]
         encoded = self.renderer.pieces.encode(texts)
         drafts: list[Draft] = []
-        done: list[int] = []  # the previous turn's ids, up to its end
+        done = array("i")  # the previous turn's ids, up to its end
         for turn, prompt, whole in zip(turns, encoded[::2], encoded[1::2], strict=True):
             ids, end = self._closed(turn, prompt, whole)
             start, spans = len(prompt), []
@@ -135,7 +135,7 @@ class Encoder:
                 raise StropError("an answer is empty.")
         return flags
 
-    def _closed(self, turn: _Turn, prompt: list[int], ids: list[int]) -> tuple[list[int], int]:
+    def _closed(self, turn: _Turn, prompt: TokenIds, ids: TokenIds) -> tuple[TokenIds, int]:
         """Ids that start with the prompt's and hold the terminator, and where that ends."""
         if not prompt:
             raise StropError("an answer's prompt is empty.")
@@ -146,22 +146,24 @@ class Encoder:
             for end in range(len(ids), len(prompt), -1):
                 if ids[end - 1] == token:
                     return ids, end
-        ids = ids if token is None else [*ids, token]
+        if token is not None:
+            ids.append(token)
         return ids, len(ids)
 
-    def _continuation(self, answer: str, prompt: list[int], whole: list[int]) -> list[int]:
+    def _continuation(self, answer: str, prompt: TokenIds, whole: TokenIds) -> TokenIds:
         """SentencePiece puts a space before a text that stands alone, so try it after others."""
         decode, candidates = self.renderer.decode, []
         for anchor in ("", "\n", self.renderer.tokenizer.eos_token or ""):
             before, ids = self.renderer.pieces.encode([anchor, anchor + answer])
             candidates.append(ids[len(before) :])
-            if decode(prompt + candidates[-1], True) == decode(whole, True):
+            if decode([*prompt, *candidates[-1]], True) == decode([*whole], True):
                 return candidates[-1]
         return candidates[0]
 
-    def _after_earlier_turns(self, done: list[int], prompt: list[int]) -> int:
+    def _after_earlier_turns(self, done: TokenIds, prompt: TokenIds) -> int:
         """Where a rewritten prompt gets to what no earlier sample has had loss on."""
         stops = set(self.renderer.stop_ids)
         ends = [1, *(index + 1 for index, token in enumerate(prompt) if token in stops)]
         after_turns = ends[min(sum(token in stops for token in done), len(ends) - 1)]
-        return max(after_turns, len(os.path.commonprefix([done, prompt])))  # type: ignore[type-var]  # noqa: RUF071
+        differences = (i for i, (a, b) in enumerate(zip(done, prompt, strict=False)) if a != b)
+        return max(after_turns, next(differences, min(len(done), len(prompt))))

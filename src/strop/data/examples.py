@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from array import array
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from strop.data.conversation import Conversation, Message
@@ -84,14 +82,17 @@ class ExampleMaker:
         keys = _prompt_keys(conversation)
         kept = conversation if self.options.samples_answers else None
         for drafts in examples:
-            samples = [(array("i", d.token_ids), d.trained, d.preferred) for d in drafts]
-            made.entries.append(wrap(Entry(row, place, list(samples), kept)))
-            trained = [d.token_ids[start:end] for d in drafts for start, end in d.trained]
-            tokens = sum(len(draft.token_ids) for draft in drafts)
-            made.facts.append((0, origin, _longest(drafts), tokens, sum(map(len, trained)), *keys))
+            samples, tokens, loss_tokens = [], 0, 0
             for draft in drafts:
-                made.added_tokens.read |= self._added_ids.intersection(draft.token_ids)
-            made.added_tokens.written |= self._added_ids.intersection(chain(*trained))
+                ids, trained = draft.token_ids, draft.trained
+                samples.append((ids.tobytes(), trained, draft.preferred))
+                tokens += len(ids)
+                made.added_tokens.read |= self._added_ids.intersection(ids)
+                for start, end in trained:
+                    loss_tokens += end - start
+                    made.added_tokens.written |= self._added_ids.intersection(ids[start:end])
+            made.entries.append(wrap((row, place, samples, kept)))
+            made.facts.append((0, origin, _longest(drafts), tokens, loss_tokens, *keys))
 
     def _shorten(
         self, conversation: Conversation, drafts: list[Draft]

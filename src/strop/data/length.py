@@ -7,7 +7,7 @@ from strop.options import DataOptions
 def split(document: Draft, limit: int, adds_bos: bool) -> list[Draft]:
     """Parts that overlap by one token, so that every token is predicted once."""
     ids = document.token_ids
-    head = ids[:1] if adds_bos and limit > 2 else []
+    head = ids[: adds_bos and limit > 2]
     parts, step = [ids[:limit]], limit - 1 - len(head)
     parts += [head + ids[at - 1 : at + step] for at in range(limit, len(ids), step)]
     starts = [1] + [1 + len(head)] * (len(parts) - 1)
@@ -54,7 +54,7 @@ def _balanced(draft: Draft, limit: int, from_last: bool) -> list[tuple[int, int]
 
 def _keep(draft: Draft, ranges: list[tuple[int, int]]) -> Draft:
     """An answer that loses its start, or all that came before it, loses its loss."""
-    ids: list[int] = []
+    ids = draft.token_ids[:0]
     spans = []
     for first, last in ranges:
         shift = len(ids) - first

@@ -1,8 +1,16 @@
 """Tokenizes many texts that have parts in common, each part once."""
 
 import re
-from collections.abc import Iterable
+from array import array
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import add
 from typing import Any
+
+from strop.data.draft import TokenIds
+from strop.data.words import WordTokenizer, packed_ids, splits_at_words
+
+CHARACTERS_BEFORE_WORDS = 200_000  # less text is done before the tokenizer is examined
 
 
 class PieceTokenizer:
@@ -15,30 +23,38 @@ class PieceTokenizer:
         """Cuts go before those `markers` that are safe, if that gets `sample` right."""
         self.tokenizer = tokenizer
         expected = self._plain([sample])  # this also clears any truncation that the backend has
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        self._encode_piece: Callable[[str], bytes] = partial(packed_ids, self._backend)
+        self._before_words = CHARACTERS_BEFORE_WORDS
         added = tokenizer.added_tokens_decoder
         texts = [token.content for token in added.values()]
         safe = [added[marker].content for marker in markers if _is_safe(added[marker], texts)]
-        self._cut = re.compile(f"(?={'|'.join(map(re.escape, safe))})") if safe else None
+        self._cut = re.compile(f"({'|'.join(map(re.escape, safe))})") if safe else None
         if not hasattr(self._backend, "encode_batch_fast") or self.encode([sample]) != expected:
             self._backend = self._cut = None
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str]) -> list[TokenIds]:
         """Each text's ids, with no BOS or EOS token added."""
         if self._backend is None:
             return self._plain(texts)
-        cut = [self._cut.split(text) if self._cut else [text] for text in texts]
-        pieces = list(dict.fromkeys(piece for parts in cut for piece in parts))
-        encodings = self._backend.encode_batch_fast(pieces, add_special_tokens=False)
-        ids = {piece: encoding.ids for piece, encoding in zip(pieces, encodings, strict=True)}
-        joined: list[list[int]] = [[] for _ in texts]
-        for whole, parts in zip(joined, cut, strict=True):
-            for piece in parts:
-                whole += ids[piece]
-        return joined
+        if self._before_words > 0:
+            self._before_words -= sum(map(len, texts))
+            if self._before_words <= 0 and splits_at_words(self._backend):
+                self._encode_piece = WordTokenizer(self._backend).encode
+        known: dict[str, bytes] = {}
+        encoded = []
+        for text in texts:
+            first, *rest = self._cut.split(text) if self._cut else [text]
+            pieces = first, *map(add, rest[::2], rest[1::2])
+            for piece in pieces:
+                if piece not in known:
+                    known[piece] = self._encode_piece(piece)
+            encoded.append(array("i", b"".join(map(known.__getitem__, pieces))))
+        return encoded
 
-    def _plain(self, texts: list[str]) -> list[list[int]]:
-        return [self.tokenizer.encode(t, add_special_tokens=False, verbose=False) for t in texts]
+    def _plain(self, texts: list[str]) -> list[TokenIds]:
+        encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        return [array("i", encode(text)) for text in texts]
 
 
 def _is_safe(marker: Any, added: list[str]) -> bool:

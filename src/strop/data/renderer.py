@@ -69,7 +69,7 @@ class Renderer:
     ) -> list[int]:
         prepared = self.template.prepare(messages, tools)
         variables |= {"tools": tools} if tools else {}
-        return self.pieces.encode([self.template.prompt(prepared, **variables)])[0]
+        return self.pieces.encode([self.template.prompt(prepared, **variables)])[0].tolist()
 
     def text_ids(self, text: str) -> list[int]:
         """Text as it is. It gets the tokenizer's BOS token only if it does not start with one."""

@@ -51,7 +51,7 @@ class Sample:
 
 def make_sample(
     row: int,
-    token_ids: Sequence[int],
+    token_ids: Sequence[int] | np.ndarray,
     trained: list[tuple[int, int]],
     preferred: bool | None = None,
 ) -> Sample:

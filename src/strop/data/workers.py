@@ -1,5 +1,6 @@
 """Runs a function over batches on all cores, in order, without reading far ahead."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -55,6 +56,7 @@ def _finish(work: Future[Result] | Batch, job: Callable[[Batch], Result]) -> Res
 def _start(job: Callable[[Any], Any]) -> None:
     global _job
     _job = job
+    gc.freeze()  # collecting would go through, and so copy, all of the parent's objects
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=_end_with_parent, daemon=True).start()

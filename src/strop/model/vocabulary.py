@@ -87,5 +87,5 @@ def _ends_answers(network: Any, renderer: Renderer, end: int) -> bool:
     (ids,) = renderer.pieces.encode(["".join(renderer.template.turn(_GREETING))])
     if renderer.answer_end.is_rendered and end in ids:
         ids = ids[: len(ids) - 1 - ids[::-1].index(end)]
-    logits = network(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1]
+    logits = network(input_ids=torch.tensor([ids.tolist()]), use_cache=False).logits[0, -1]
     return bool(logits.float().softmax(-1)[end] > KNOWN_PROBABILITY)

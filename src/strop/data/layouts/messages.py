@@ -39,8 +39,9 @@ def read_messages(
     if not isinstance(written, list) or not written:
         raise StropError("expected a list of messages, each with a role and content.")
     messages: list[Message] = []
+    tags = tags or Tags()
     for number, item in enumerate(written, start=1):
-        message = _message(item, f"message {number}", tags or Tags(), unused)
+        message = _message(item, f"message {number}", tags, unused)
         if message["role"] != CALL:
             messages.append(message)
         elif messages and messages[-1]["role"] == "assistant":

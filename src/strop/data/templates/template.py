@@ -8,6 +8,7 @@ from strop.data.conversation import Message, Tool
 from strop.data.layouts.messages import REASONING_FIELDS
 from strop.data.templates import preludes
 from strop.data.templates.habits import ANSWER, CALL, QUESTION, RESULT, Habits
+from strop.data.templates.jinja import Jinja
 from strop.data.templates.preludes import Prelude
 from strop.errors import StropError, first_line
 
@@ -20,6 +21,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, system: str | None, variables: dict[str, Any]) -> None:
         self.tokenizer, self.system, self.variables = tokenizer, system, variables
         self.preludes: set[Prelude] = set()  # those that conversations have needed so far
+        self._jinja = Jinja(tokenizer, variables)
         self._own = tokenizer.chat_template
         self.habits = Habits(lambda messages, **given: self._apply(self._own, messages, given))
         if not self.habits.shows_text and isinstance(self._own, str):
@@ -123,14 +125,11 @@ class ChatTemplate:
         return thought.join(marks) + body if marks else body
 
     def _apply(self, template: Any, messages: list[Message], given: dict[str, Any]) -> str:
-        variables = self.variables | given
         if isinstance(template, dict):
-            has_own = variables.get("tools") and "tool_use" in template
+            has_own = given.get("tools") and "tool_use" in template
             template = template.get("tool_use" if has_own else "default")
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=template, tokenize=False, **variables
-            )
+            return self._jinja.render(template, messages, given)
         except Exception as error:  # a template is a program, and can fail in any way
             raise StropError(f"the chat template refuses this: {first_line(error)}") from None
 
