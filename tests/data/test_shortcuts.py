@@ -31,7 +31,19 @@ KINDS = {
     "a prefix": ({"normalizer": normalizers.Prepend("_")}, False),
 }
 PARTS = [" ", " ", "  ", "\n", "\r\n", "\t", "\u00a0", "a", "the", "cat", "'s", "12", ".", ","]
-PARTS += ["\u0301", "\u4e2d", "\U0001f600", "<|im_end|>", "<|im_start|>", "<x>", "<", "\x1c"]
+PARTS += [
+    "\u0301",
+    "\u4e2d",
+    "\U0001f600",
+    "<|im_end|>",
+    "<|im_start|>",
+    "<x>",
+    "<",
+    "\x1c",
+    "_",
+    "/",
+    "T",
+]
 TEXTS = st.lists(st.sampled_from(PARTS) | st.text(max_size=2), max_size=25).map("".join)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from strop.data.conversation import Conversation, Message
@@ -140,7 +141,7 @@ class Encoder:
         if not prompt:
             raise StropError("an answer's prompt is empty.")
         if ids[: len(prompt)] != prompt:  # a token straddles the boundary
-            ids = prompt + self._continuation(turn.answer, prompt, ids)
+            ids = prompt + self._continuation(turn.answer)
         token, is_rendered = turn.end
         if is_rendered:
             for end in range(len(ids), len(prompt), -1):
@@ -150,15 +151,22 @@ class Encoder:
             ids.append(token)
         return ids, len(ids)
 
-    def _continuation(self, answer: str, prompt: TokenIds, whole: TokenIds) -> TokenIds:
-        """SentencePiece puts a space before a text that stands alone, so try it after others."""
-        decode, candidates = self.renderer.decode, []
-        for anchor in ("", "\n", self.renderer.tokenizer.eos_token or ""):
+    def _continuation(self, answer: str) -> TokenIds:
+        for anchor in self._anchors:
             before, ids = self.renderer.pieces.encode([anchor, anchor + answer])
-            candidates.append(ids[len(before) :])
-            if decode([*prompt, *candidates[-1]], True) == decode([*whole], True):
-                return candidates[-1]
-        return candidates[0]
+            if ids[: len(before)] == before:
+                return ids[len(before) :]
+        return self.renderer.pieces.encode([answer])[0]
+
+    @cached_property
+    def _anchors(self) -> list[str]:
+        """Texts after which another gets no space before it, as SentencePiece gives one alone."""
+        encode, anchors = self.renderer.pieces.encode, []
+        for anchor in ("", "\n", self.renderer.tokenizer.eos_token or ""):
+            first, before, second = encode(["a", anchor, f"{anchor}b"])
+            if self.renderer.decode([*first, *second[len(before) :]]).endswith("ab"):
+                anchors.append(anchor)
+        return anchors
 
     def _after_earlier_turns(self, done: TokenIds, prompt: TokenIds) -> int:
         """Where a rewritten prompt gets to what no earlier sample has had loss on."""

@@ -11,7 +11,10 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from strop.data.conversation import Message
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
+_HARMLESS = {
+    LoopContext: {"first", "last", "index", "index0"},
+    str: {"startswith", "endswith", "split", "strip", "lstrip", "rstrip"},
+}
 _PLAIN = (str, int, bool, list)
 
 
@@ -47,7 +50,7 @@ def _sandbox() -> Any:
         kind = type(holder)
         if kind is dict and name not in _DICT_ATTRIBUTES:
             return holder[name] if name in holder else sandbox.undefined(obj=holder, name=name)
-        if kind is LoopContext and name in _LOOP_COUNTERS:
+        if name in _HARMLESS.get(kind, ()):
             return getattr(holder, name)
         if (
             kind is Namespace
