@@ -35,9 +35,11 @@ def parts(messages):
         {"query": "Q\nx", "response": "7", "rejected_response": "8"},
         {"problem": "Q\nx", "solution": "7"},
         {"src": "Q\nx", "tgt": "7"},
+        {"src": ["Q\nx"], "tgt": [], "response": ["8", "7"], "sort": [0, 1]},
         {"src": ["Q\nx"], "tgt": ["7"]},
         {" Question ": "Q\nx", "ANSWER": "7"},
         {"prompt": "Q\nx", "chosen": "7", "rejected": "8"},
+        {"conversations": sharegpt(chat("Q\nx")), "chosen": {"from": "gpt", "value": "7"}},
         {"prompt": "Q\nx", "completion": "7", "label": True},
     ],
     ids=str,
@@ -90,6 +92,16 @@ RESULT = TOOL_USE["messages"][2]
             [{"role": "tool_call", "content": json.dumps(CALL_AS_TEXT)}],
             {"role": "tool_response", "content": "103"},
             [json.dumps(ADD)],
+        ),
+        tool_use(
+            [{"from": "function_call", "value": f"<tool_call>\n{json.dumps(CALL)}</tool_call>"}],
+            RESULT,
+            [ADD],
+        ),
+        tool_use(
+            [{"role": "assistant", "tool_calls": [{"name": "add", "args": CALL["arguments"]}]}],
+            RESULT,
+            [ADD],
         ),
         tool_use([{"role": "assistant", "function_call": CALL_AS_TEXT}], RESULT, [ADD]),
         tool_use(  # saved from a table, with another row's keys
@@ -222,6 +234,25 @@ def test_in_rl_the_answer_is_for_rewards_only(llama, row):
     assert row.items() <= conversation.cells.items()
 
 
+def test_sft_takes_the_worked_form_of_an_answer(llama):
+    rows = [{"problem": "Q", "solution": "So 4", "answer": "4"}]
+    assert brief(llama, rows) == ["user:Q;assistant:[So 4;]"]
+
+
+def test_a_prompt_that_has_been_through_the_template_is_not_wrapped_again(llama):
+    prompt = "<s><|start|>user\nQ<|end|>\n<|start|>assistant\n"
+    rows = [{"prompt": prompt, "completion": answer} for answer in ("A", "A<|end|>\n")]
+    assert brief(llama, rows) == ["user:Q;assistant:[A;]"] * 2
+    assert brief(llama, rows[:1], stage="grpo") == ["user:Q;assistant:"]
+
+
+def test_a_column_that_is_named_as_input_joins_the_prompt(llama):
+    columns = {"q": "prompt", "more": "input", "a": "response"}
+    assert brief(llama, [{"q": "Q", "more": "x", "a": "A"}], columns=columns) == [
+        "user:Q\nx;assistant:[A;]"
+    ]
+
+
 def test_renamed_columns(llama, capsys):
     row = {"Frage": "Q", "text": "A", "prompt": "other", "output": "other", "system": "S"}
     columns = {"frage": "question", "text": "response", "system": None}
@@ -269,6 +300,7 @@ def answered(answer):
         (answered({"role": "asistant", "content": "a"}), "Did you mean 'assistant'"),
         (answered({"role": "assistant", "text": "a"}), "has no content"),
         (answered({"role": "assistant", "content": ""}), "an answer is empty"),
+        (answered({"role": "assistant", "tool_calls": [{"name": "f", "kwargs": [1]}]}), "'kwargs'"),
         (answered({"role": "assistant", "tool_calls": [{}]}), "object with a name"),
         (answered({"role": "tool_call", "content": '{"name": "f", "arguments": 3}'}), "an object"),
         (answered({"role": "assistant", "content": "a", "weight": 0}), "loss turned off"),
@@ -295,6 +327,13 @@ def test_a_bad_row_is_named_with_its_file_and_line(llama, tmp_path, line, messag
         (sums(1)[0] | {"label": "good"}, "kto", "true or false"),
         ({"prompt": "Q", "chosen": "A", "rejected": ""}, "dpo", "'rejected' is empty"),
         ({"chosen": chat("a", "b"), "rejected": chat("c", "d")}, "dpo", "different prompts"),
+        (
+            {"prompt": "Doc", "chosen": chat("a", "b"), "rejected": chat("a", "c")},
+            "dpo",
+            "lacks part",
+        ),
+        ({"prompt": chat("a", "It is"), "completion": " b"}, "sft", "ends inside an answer"),
+        (sums(1)[0] | {"chat_template_kwargs": {"tools": []}}, "grpo", "can't set 'tools'"),
         ({"chosen": "Yes", "rejected": "No"}, "dpo", "no prompt"),
     ],
 )

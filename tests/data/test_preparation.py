@@ -55,9 +55,9 @@ def test_the_split_keeps_equal_prompts_on_one_side(llama, seed):
     rows = []
     for number in range(10):
         rows += [
-            {"prompt": f"Q{number}", "completion": "A"},
+            {"prompt": chat(f"Q{number}", "C", "More?"), "completion": "A"},
             {"instruction": f"Q{number}", "output": "B", "system": "S"},
-            {"messages": chat(f"Q{number}", "C", "More?", "D")},
+            {"messages": [*chat("", "Hi")[1:], *chat(f"Q{number}", "C", "More?", "D")]},
         ]
     data = prepare(llama, rows, val_size=0.2, seed=seed)[0]
     trained, held = rows_of(data.train), rows_of(data.validation)

@@ -50,6 +50,8 @@ FILES = {
     "tab.tsv": table("\t"),
     "header.csv": table(header=(" Question", "ANSWER ")),
     "title.csv": "Questions, as of May;\n\n" + table(";"),
+    "word.csv": "Text\n" + table(),
+    "comma-title.csv": "Question, answer and source list\n" + table(),
     "excel.csv": "sep=;\nMy set;;\n" + table(";", ("question", "answer", "")) + ";;\n\n",
 }
 
@@ -66,9 +68,15 @@ def test_files_as_people_save_them(llama, tmp_path, name, saved):
     assert brief(llama, tmp_path / name) == brief(llama, ROWS)
 
 
-def test_spaces_after_commas_and_short_rows(tmp_path):
-    (tmp_path / "a.csv").write_text('prompt, completion, system\nQ, "A, B"\n')
+def test_spaces_after_commas(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt, completion, system\nQ, "A, B",\n')
     assert read(tmp_path / "a.csv")[0].cells == {"prompt": "Q", "completion": "A, B", "system": ""}
+
+
+def test_messages_in_a_csv_cell(llama, tmp_path):
+    cells = [json.dumps([message]) for message in chat("Q", "A")]
+    pd.DataFrame([cells], columns=["prompt", "completion"]).to_csv(tmp_path / "a.csv")
+    assert brief(llama, tmp_path / "a.csv") == ["user:Q;assistant:[A;]"]
 
 
 def test_plain_text_has_a_document_on_each_line(llama, tmp_path):
@@ -111,6 +119,13 @@ def test_a_list_is_read_in_blocks_of_any_size(rows, block):
         ("a.json", b'[\n{"prompt": "a", "output": "b"},\n{"prompt": a}]', "line 3: not valid JSON"),
         ("a.json", b'[\n{"prompt": "a", "output": "b"},\n', "ends before its list"),
         ("a.csv", b"Frage,Antwort\nprompt,b\n", "found 'Frage', 'Antwort'"),
+        ("a.csv", b"Frage,Antwort\na,b\nquestion,answer\nc,d", "found 'Frage', 'Antwort'"),
+        ("a.csv", b"prompt,output,system\na,b\nc,d\n", "line 2: it has 2 cells"),
+        (
+            "a.csv",
+            b"prompt,output\na,[{'role': 'assistant'}]\n",
+            "holds messages, but is not valid",
+        ),
         ("a.csv", b"prompt,output\na,b,c\n", "line 2: it has 3 cells"),
         ("a.csv", b'prompt,output\na,b\n"c,d\ne,f\n', "line 3: a quotation mark"),
         ("a.csv", b"prompt,output,output\na,b,c\n", "'output' twice"),
@@ -165,10 +180,10 @@ def test_folders_and_globs(tmp_path, capsys):
 
 
 def test_a_folders_test_split_is_not_trained_on(tmp_path):
-    for name in ("train-0.jsonl", "train-1.jsonl", "test.jsonl", "dev.jsonl"):
+    for name in ("train-0.jsonl", "train-1.jsonl", "testset.jsonl", "dev.jsonl"):
         write_rows(tmp_path / name, [{"text": name}])
     assert [row.cells["text"] for row in read(tmp_path)] == ["train-0.jsonl", "train-1.jsonl"]
-    assert [row.cells["text"] for row in read(f"{tmp_path}@test")] == ["test.jsonl"]
+    assert [row.cells["text"] for row in read(f"{tmp_path}@test")] == ["testset.jsonl"]
     options = DataOptions(model="m", dataset=tmp_path, val_dataset=tmp_path)
     assert find_origins(options, held_out=True)[0].paths == [tmp_path / "dev.jsonl"]
 
@@ -176,7 +191,10 @@ def test_a_folders_test_split_is_not_trained_on(tmp_path):
 def test_dataset_info(llama, tmp_path):
     turns = [{"who": "A", "says": "Q"}, {"who": "B", "says": "7"}]
     write_rows(tmp_path / "talk.jsonl", [{"talk": turns, "fine": False}])
-    write_rows(tmp_path / "pairs.jsonl", [{"input": "Q", "more": "x", "up": "7", "down": "8"}])
+    write_rows(
+        tmp_path / "pairs.jsonl",
+        [{"input": "Q", "more": "x", "up": "7", "system": "undeclared", "down": "8"}],
+    )
     tags = {"role_tag": "who", "content_tag": "says", "user_tag": "A", "assistant_tag": "B"}
     columns = {"prompt": "input", "query": "more", "chosen": "up", "rejected": "down"}
     catalog = {

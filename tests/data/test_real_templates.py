@@ -149,3 +149,32 @@ def test_text_that_a_template_drops_beside_a_call_is_an_error(model_with):
     row = TOOL_USE | {"messages": [QUESTION, CALL | {"content": "Let me see"}]}
     with pytest.raises(StropError, match="leaves out an answer's text beside its tool calls"):
         prepare(model_with("llama3_1", byte_tokenizer()), [row])
+
+
+@pytest.mark.parametrize(
+    ("name", "context"),
+    [
+        ("gemma4", [*chat("Q", "Action: add"), RESULT]),
+        (
+            "gptoss",
+            [{"role": role, "content": f"Rule{role}"} for role in ("system", "developer")]
+            + chat("Q"),
+        ),
+    ],
+)
+def test_context_that_a_template_drops_is_an_error(model_with, name, context):
+    with pytest.raises(StropError, match="leaves out a message"):
+        prepare(model_with(name, byte_tokenizer()), [{"messages": [*context, chat("", "A")[1]]}])
+
+
+@pytest.mark.parametrize("mask_history", [False, True])
+def test_balanced_truncation_never_gives_an_answer_another_question(model_with, mask_history):
+    rows = [{"messages": chat("Rome? " * 30, "Old.", "Peru?", "Lima.")}]
+    settings = {"truncation_strategy": "balanced", "max_length": 80, "mask_history": mask_history}
+    data, renderer, _ = prepare(model_with("qwen3", byte_tokenizer()), rows, **settings)
+    (text,) = (marked(sample, renderer) for sample in data.train[0].samples)
+    assert ("Peru?" in text, "Lima." in text, "Old." in text) == (
+        mask_history,
+        mask_history,
+        not mask_history,
+    )

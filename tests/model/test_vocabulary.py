@@ -17,6 +17,7 @@ from support import (
     EOS,
     SMOLLM,
     START,
+    TEMPLATE,
     VOCABULARY,
     byte_tokenizer,
     chat,
@@ -60,6 +61,15 @@ def test_a_base_model_learns_to_stop(tmp_path, family):
     assert (indices if family == "llama" else indices["lm_head"]) == [START, END]
     ((answer,),) = strop.load(run, dtype="float32").generate([chat("Ping")], temperature=0)
     assert (answer.text, answer.token_ids[-1]) == ("Pong", END)
+
+
+def test_a_real_model_learns_a_new_end_of_turn_with_default_settings(tmp_path):
+    (tmp_path / "chat.jinja").write_text(TEMPLATE.removeprefix("<s>"))
+    settings = {"chat_template": tmp_path / "chat.jinja", "batch_size": 2}
+    run = strop.train(model=SMOLLM, dataset=sums(30), output_dir=tmp_path / "run", **settings)
+    engine = strop.load(run)
+    ((answer,),) = engine.generate([chat("What is 40 + 2?")], temperature=0, max_new_tokens=8)
+    assert engine.renderer.decode(answer.token_ids[-1:], special=True) == "<|end|>"
 
 
 def test_models_that_know_their_tokens_get_a_plain_adapter(llama, tmp_path):

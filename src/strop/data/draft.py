@@ -6,6 +6,13 @@ from typing import NamedTuple, TypeAlias
 TokenIds: TypeAlias = "array[int]"  # of int32
 
 
+class Terminator(NamedTuple):
+    """The token with which the model ends a turn."""
+
+    token: int | None
+    is_rendered: bool  # if not, the template leaves it out, or counts it to the next turn
+
+
 class Span(NamedTuple):
     start: int
     end: int

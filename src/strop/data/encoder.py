@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from strop.data.conversation import Conversation, Message
-from strop.data.draft import Draft, Span, TokenIds
+from strop.data.draft import Draft, Span, Terminator, TokenIds
 from strop.errors import StropError
 from strop.options import DataOptions
 
 if TYPE_CHECKING:
-    from strop.data.renderer import Renderer, Terminator
+    from strop.data.renderer import Renderer
 
 
 class _Turn(NamedTuple):
@@ -34,6 +34,8 @@ class Encoder:
         tokenizer = renderer.tokenizer
         self.adds_bos = renderer.text_ids("a")[0] == tokenizer.bos_token_id
         self._bos: str = tokenizer.bos_token if self.adds_bos else ""
+        markers = (tokenizer.added_tokens_decoder[token] for token in renderer.marker_ids)
+        self._openers = tuple(marker.content for marker in markers if marker.special)
 
     def drafts(self, conversation: Conversation) -> list[Draft]:
         if conversation.text is not None:
@@ -50,10 +52,16 @@ class Encoder:
         return [draft._replace(preferred=side) for side, some in sides for draft in some]
 
     def _prompt_ids(self, conversation: Conversation) -> list[int]:
-        if conversation.is_raw:
+        if self._is_raw(conversation):
             return self.renderer.text_ids(conversation.messages[0]["content"])
         variables = conversation.template_variables
         return self.renderer.prompt_ids(conversation.prompt, conversation.tools, **variables)
+
+    def _is_raw(self, conversation: Conversation) -> bool:
+        """A text that opens with the template's own tokens has been through it already."""
+        first = conversation.messages[0]["content"]
+        is_lone_text = conversation.prompt_is_text and conversation.answer_start == 1
+        return conversation.is_raw or (is_lone_text and first.startswith(self._openers))
 
     def _document(self, text: str) -> Draft:
         (ids,) = self.renderer.pieces.encode([self._with_bos(text)])
@@ -74,10 +82,12 @@ class Encoder:
             ids, end = self._closed(turn, prompt, whole)
             start, spans = len(prompt), []
             continues = bool(drafts) and len(done) <= start and ids[: len(done)] == done
+            new = len(done) if continues else self._after_earlier_turns(done, prompt)
             if continues:
                 spans = drafts.pop().spans
+            elif drafts:  # for truncation, the rewritten turns are like one earlier answer
+                spans = [Span(0, new, has_loss=False)]
             if self.options.train_on_prompt:
-                new = len(done) if continues else self._after_earlier_turns(done, prompt)
                 spans.append(Span(new, start, is_answer=False))
             spans.append(Span(start, end, has_loss=turn.is_trained))
             drafts.append(Draft(ids, spans))
@@ -86,12 +96,16 @@ class Encoder:
 
     def _turns(self, conversation: Conversation, messages: list[Message]) -> list[_Turn]:
         renderer, trained = self.renderer, self._trained(conversation, messages)
-        if conversation.is_raw:
+        if self._is_raw(conversation):
             prompt, answer = self._with_bos(messages[0]["content"]), messages[-1]["content"]
-            eos = renderer.answer_end._replace(
-                token=renderer.tokenizer.eos_token_id, is_rendered=False
+            end = (
+                renderer.tokenizer.eos_token_id
+                if conversation.is_raw
+                else renderer.answer_end.token
             )
-            return [_Turn(prompt, answer, eos, True)]
+            last = renderer.pieces.encode([answer.rstrip()])[0][-1]
+            is_closed = last in renderer.stop_ids
+            return [_Turn(prompt, answer, Terminator(last if is_closed else end, is_closed), True)]
         prepared = renderer.template.prepare(messages, conversation.tools)
         variables = conversation.template_variables
         variables = variables | {"tools": conversation.tools} if conversation.tools else variables
@@ -170,6 +184,8 @@ class Encoder:
 
     def _after_earlier_turns(self, done: TokenIds, prompt: TokenIds) -> int:
         """Where a rewritten prompt gets to what no earlier sample has had loss on."""
+        if not done:
+            return 1
         stops = set(self.renderer.stop_ids)
         ends = [1, *(index + 1 for index, token in enumerate(prompt) if token in stops)]
         after_turns = ends[min(sum(token in stops for token in done), len(ends) - 1)]

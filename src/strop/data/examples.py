@@ -113,12 +113,12 @@ def _longest(drafts: list[Draft]) -> int:
 
 
 def _prompt_keys(conversation: Conversation) -> tuple[int, int]:
-    """Hashes of what comes before the first answer and before the last, less any system message."""
+    """Hashes of the first user message, and of all before the last answer but a system message."""
     if conversation.text is not None:
         return (_hash([{"content": conversation.text}]),) * 2
     turns = [message for message in conversation.prompt if message["role"] != "system"]
     last = _hash(turns)
-    return (_hash(turns[:1]) if conversation.trains_history and len(turns) > 1 else last), last
+    return (_hash([m for m in turns if m["role"] == "user"][:1]) if len(turns) > 1 else last), last
 
 
 def _hash(messages: list[Message]) -> int:

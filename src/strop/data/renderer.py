@@ -3,12 +3,13 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from strop.console import say
 from strop.data.conversation import Message, Tool
+from strop.data.draft import Terminator
 from strop.data.pieces import PieceTokenizer
 from strop.data.templates import ChatTemplate, install_template
 from strop.data.templates.habits import ANSWER, QUESTION
@@ -18,13 +19,6 @@ from strop.runs.folder import FORMAT_VERSION
 from strop.runs.source import SETTINGS, Source, find_file, loading
 
 UNLIMITED = 2**20  # the context of a model that states none
-
-
-class Terminator(NamedTuple):
-    """The token with which the model ends a turn."""
-
-    token: int | None
-    is_rendered: bool  # if not, the template leaves it out, or counts it to the next turn
 
 
 class Renderer:

@@ -27,7 +27,7 @@ from strop.model.hardware import choose_device, fastest_dtype
 from strop.model.model import Model
 from strop.model.paths import choose_path
 from strop.model.token_rows import embed_rows_directly
-from strop.model.vocabulary import embedding_layers, prepare_unlearnt, starting_rows
+from strop.model.vocabulary import embedding_layers, prepare_unlearnt, starting_rows, unlearnt_rows
 from strop.model.weights import TrainableWeights
 from strop.options import EngineOptions, TrainOptions
 from strop.runs.source import Source, loading
@@ -63,13 +63,14 @@ def _load(
     if fused_only and not is_llama_shaped(network):
         raise UnsupportedError
     with loading(source.name):
-        adapter = _adapter(network, source, renderer, options, added)
+        adapter, tokens = _adapt(network, source, renderer, options, added)
     if tuner == "full":
         network, adapter = adapter.merge_and_unload() if adapter else network, None
         network.requires_grad_(True)
     network.to(device).eval()  # the model's own dropout stays off
     originals = _cast_down(network, dtype) if tuner == "full" else {}
     weights = TrainableWeights(network, originals)
+    weights.unlearnt = unlearnt_rows(network, weights, tokens)
     if fused_only and not is_llama_shaped(network):  # the adapter may have changed that
         raise UnsupportedError
     decoder, head = choose_path(network, select_kernels(device, dtype), weights.version, fused_only)
@@ -95,30 +96,30 @@ def _load_network(source: Source, dtype: torch.dtype) -> Any:
     return network.requires_grad_(False)
 
 
-def _adapter(
+def _adapt(
     network: Any, source: Source, renderer: Renderer, options: EngineOptions, added: AddedTokens
-) -> Any | None:
+) -> tuple[Any | None, list[int]]:
+    """The adapter, if there is one, and the tokens that the model has yet to learn."""
     config = read_adapter_config(network, source.adapter) if source.adapter else None
     if not isinstance(options, TrainOptions):
-        return source.adapter and load_adapter(network, source.adapter, config, trainable=False)
+        return source.adapter and load_adapter(network, source.adapter, config, False), []
     teaches, new = options.stage in ("pt", "sft"), set(renderer.new_ids)
     tokens = prepare_unlearnt(network, renderer, added.read, added.written if teaches else set())
-    if tokens and not teaches:
-        names = " ".join(renderer.tokenizer.convert_ids_to_tokens(tokens))
-        raise StropError(f"The model has no embeddings for {names}. Teach it those with stage sft.")
     if config and (config.modules_to_save or trained_tokens(config)) and not new:
         tokens = []  # it has its own embeddings
-    if tokens and options.tuner_type == "lora":
-        names = " ".join(renderer.tokenizer.convert_ids_to_tokens(tokens))
+    if names := " ".join(renderer.tokenizer.convert_ids_to_tokens(tokens)):
+        if not teaches:
+            raise StropError(f"The model has no embeddings for {names}. Teach it with stage sft.")
         say(f"The model has not learnt these tokens, so their embeddings are trained: {names:.300}")
-        if source.adapter:
-            return widen_adapter(network, source.adapter, config, tokens, new)
-    elif tokens:
-        for layer in embedding_layers(network):
+    if options.tuner_type == "full":
+        for layer in embedding_layers(network) if tokens else ():
             layer.weight[tokens] = starting_rows(layer.weight, tokens, new)
-    if source.adapter:
-        return load_adapter(network, source.adapter, config, options.tuner_type == "lora")
-    return new_adapter(network, options, tokens, new) if options.tuner_type == "lora" else None
+        return source.adapter and load_adapter(network, source.adapter, config, False), tokens
+    if not source.adapter:
+        return new_adapter(network, options, tokens, new), tokens
+    if tokens:
+        return widen_adapter(network, source.adapter, config, tokens, new), tokens
+    return load_adapter(network, source.adapter, config, True), []
 
 
 def _cast_down(network: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -63,10 +63,9 @@ class Model:
 
     def save(self, folder: Path) -> None:
         """A plain PEFT adapter or Transformers model, in fp32 so that no update is rounded away."""
-        masters = {self.weights.parameters[n]: master for n, master in self.weights.masters.items()}
         # Tied names get the same master, so they are still seen as tied.
         named = (self.adapter or self.network).state_dict(keep_vars=True).items()
-        state = {name: masters.get(tensor, tensor).detach() for name, tensor in named}
+        state = {name: self.weights.master_of(tensor).detach() for name, tensor in named}
         if self.adapter:
             ends = self.network.get_input_embeddings(), self.network.get_output_embeddings()
             adapted = any(hasattr(layer, "base_layer") for layer in ends)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from strop.data.renderer import Renderer
+from strop.model.token_rows import token_rows
+from strop.model.weights import TrainableWeights, UnlearntRows
 
 TWIN_COSINE = 0.999  # rows that were never a target all get the same updates
 KNOWN_PROBABILITY = 0.02
@@ -63,6 +65,19 @@ def starting_rows(weight: Tensor, tokens: list[int], new: Set[int]) -> Tensor:
     is_void = rows.norm(dim=1) < 1e-3 * mean.norm()
     rows[is_void | torch.tensor([token in new for token in tokens])] = mean
     return rows
+
+
+def unlearnt_rows(network: Any, weights: TrainableWeights, tokens: list[int]) -> list[UnlearntRows]:
+    found = {}
+    for layer in (
+        (network.get_input_embeddings(), network.get_output_embeddings()) if tokens else ()
+    ):
+        trained = token_rows(layer)
+        master = weights.master_of(trained.rows if trained else layer.weight)
+        learnt = (trained.base if trained else layer).weight.detach()[:4096].float()
+        rows = list(range(len(tokens))) if trained else tokens
+        found[master] = UnlearntRows(master, rows, learnt.square().mean().sqrt().item())
+    return list(found.values())
 
 
 def _mean_row(weight: Tensor) -> Tensor:

@@ -3,11 +3,18 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from strop.model.projection import WeightVersion
+
+
+class UnlearntRows(NamedTuple):
+    master: Tensor
+    rows: list[int]
+    learnt_size: float  # the root mean square of the layer's other rows
 
 
 class TrainableWeights:
@@ -19,12 +26,18 @@ class TrainableWeights:
     def __init__(self, network: nn.Module, originals: Mapping[str, Tensor]) -> None:
         """`originals` are the fp32 values of parameters that have been cast down."""
         self.version = WeightVersion()
+        self.unlearnt: list[UnlearntRows] = []
         self.parameters = {n: p for n, p in network.named_parameters() if p.requires_grad}
         self.masters: dict[str, Tensor] = dict(self.parameters)
         for name, parameter in self.parameters.items():
             if parameter.dtype is not torch.float32:
                 self.masters[name] = master = originals.get(name, parameter).detach().float()
                 parameter.register_post_accumulate_grad_hook(partial(_hand_over, master))
+        self._by_parameter = {self.parameters[n]: master for n, master in self.masters.items()}
+
+    def master_of(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, if it is not trained."""
+        return self._by_parameter.get(tensor, tensor)
 
     @torch.no_grad()
     def publish(self) -> None:

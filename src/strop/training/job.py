@@ -7,7 +7,7 @@ from strop.console import say
 from strop.data.dataset import Batches
 from strop.data.preparation import Preparation
 from strop.options import TrainOptions
-from strop.rl.reward_functions import load_reward_functions
+from strop.rl.reward_functions import describe, load_reward_functions
 from strop.runs.folder import FINAL, PROBLEMS, Run, RunWriter, check_free
 from strop.runs.replacing import check_replaceable, move_aside
 from strop.runs.source import locate
@@ -22,7 +22,9 @@ def run_training(options: TrainOptions) -> Run:
     source = locate(options)
     if options.overwrite_output_dir:
         files = [path for origin in preparation.all_origins for path in origin.paths]
-        check_replaceable(folder, [*files, Path(source.base), Path(source.name)])
+        code = [describe(spec).rpartition(":")[0] for spec in options.reward_funcs]
+        others = source.base, source.name, options.chat_template, options.dataset_dir, *code
+        check_replaceable(folder, [*files, *map(Path, filter(None, others))])
     else:
         check_free(folder)
 

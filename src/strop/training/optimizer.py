@@ -9,6 +9,10 @@ from strop.errors import StropError, first_line
 from strop.model.weights import TrainableWeights
 from strop.options import TrainOptions
 
+# Unlearnt rows have all the way to go. At the default learning rate, a step moves them by this share
+# of a learnt row's size, and never by more than the second.
+ROW_STEP, LARGEST_ROW_STEP = 0.04, 0.1
+
 
 def learning_rates(options: TrainOptions) -> list[float]:
     """One for each step."""
@@ -40,6 +44,8 @@ class Optimizer:
     def __init__(self, weights: TrainableWeights, options: TrainOptions) -> None:
         self.weights, self.max_norm = weights, options.max_grad_norm
         self.masters = list(weights.masters.values())
+        peak, default = options.learning_rate or 1, options.default_learning_rate
+        self.row_rate = min(ROW_STEP / default, LARGEST_ROW_STEP / peak)
         groups = [
             {
                 "params": [m for m in self.masters if m.dim() > 1],
@@ -62,7 +68,14 @@ class Optimizer:
                 torch.nn.utils.clip_grads_with_norm_(self.masters, self.max_norm, norm)
             for group in self.adam.param_groups:
                 group["lr"] = learning_rate
-            self.adam.step()
+            self._update()
             self.weights.publish()
         self.adam.zero_grad()
         return norm.item(), finite
+
+    @torch.no_grad()
+    def _update(self) -> None:
+        before = [master[rows].clone() for master, rows, _ in self.weights.unlearnt]
+        self.adam.step()
+        for (master, rows, size), old in zip(self.weights.unlearnt, before, strict=True):
+            master[rows] = old.lerp(master[rows], max(self.row_rate * size, 1))

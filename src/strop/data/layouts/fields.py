@@ -1,5 +1,6 @@
 """A row's known columns, read as text or messages. It remembers which of them were used."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,10 +11,17 @@ from strop.data.layouts.values import as_json, as_text, as_truth, is_blank, with
 from strop.errors import StropError, located
 from strop.options.base import TableRow
 
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+
+
+class TextRow(dict[str, Any]):
+    """A row of a CSV file, where messages can only be written as JSON text."""
+
 
 class Fields:
     def __init__(self, cells: dict[str, Any], spelling: Spelling) -> None:
         self.cells, self.tags = cells, spelling.tags
+        self._renamed = spelling.renames.values()
         self.names = spelling.known_names(cells)
         self.used: set[str] = set()
         self._unused_in_messages: list[str] = []
@@ -27,6 +35,9 @@ class Fields:
 
     def first(self, names: Iterable[str]) -> str | None:
         return next(filter(self._values.__contains__, names), None)
+
+    def is_renamed(self, name: str) -> bool:
+        return name in self._renamed
 
     def peek(self, name: str) -> Any:
         return self._values.get(name)
@@ -53,6 +64,8 @@ class Fields:
     def turns(self, name: str, role: str) -> list[Message]:
         """Text is one message in this role."""
         value = self.take(name)
+        if isinstance(self.cells, TextRow) and isinstance(value, str) and _MESSAGES.match(value):
+            self._values[name] = value = as_json(value, f"'{self.names[name]}' holds messages, but")
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
             self._values[name] = value = value[0]
         if isinstance(value, dict) and value.keys() & {"role", self.tags.role}:
@@ -71,8 +84,9 @@ class Fields:
         )
 
     def answer(self) -> list[Message]:
-        """Empty if the row has none. `answer` and `solution` may be a short form of another."""
-        if name := self._only(ANSWERS[:-2]) or self.first(ANSWERS):
+        """Empty if the row has none. Of `answer` and `solution`, one is the other's short form."""
+        last_resorts = sorted(ANSWERS[-2:], key=lambda name: -len(str(self.peek(name) or "")))
+        if name := self._only(ANSWERS[:-2]) or self.first(last_resorts):
             return self.turns(name, "assistant")
         if not self.first(TURNS):
             raise self.lack_of(ANSWERS, "nothing to train on: expected an answer, such as 'output'")

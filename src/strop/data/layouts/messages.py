@@ -20,6 +20,8 @@ ROLES = {
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 LOSS_FIELDS = ("loss", "weight", "loss_scale", "train")
 MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+_CALL_KEYS, _ARGUMENTS = ("name", "id", "index"), ("arguments", "parameters", "args", "input")
+_TAGGED_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
@@ -95,6 +97,8 @@ def _message(item: Any, what: str, tags: Tags, unused: list[str] | None) -> Mess
         if isinstance(content, str):
             thought, content = split_thought(content)
             rest.setdefault("reasoning_content", thought)
+            if content and not _TAGGED_CALL.sub("", content):
+                content = _TAGGED_CALL.findall(content)
         message["tool_calls"] = _calls(content, what)
     elif content is not None:
         message["content"] = _content(content, role, f"{what}'s content")
@@ -149,7 +153,9 @@ def _calls(written: Any, what: str) -> list[dict[str, Any]]:
     written = as_json(written, what)
     for item in written if isinstance(written, list) and written else [written]:
         function = _function(item, what)
-        given = function.get("arguments") or function.get("parameters") or {}
+        if unknown := [k for k, v in function.items() if v and k not in (*_CALL_KEYS, *_ARGUMENTS)]:
+            raise StropError(f"{what} has '{unknown[0]}', where 'arguments' was expected.")
+        given: Any = next(filter(None, map(function.get, _ARGUMENTS)), {})
         arguments = as_json(given, f"{what}'s arguments")
         if not isinstance(arguments, dict):
             raise StropError(f"{what} should have an object as arguments, not {arguments!r:.60}.")

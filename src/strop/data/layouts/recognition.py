@@ -35,6 +35,8 @@ def read_conversation(cells: dict[str, Any], spelling: Spelling, stage: str) -> 
     else:
         _add_verdict(conversation, fields, stage)
         conversation.unused = fields.unused()
+        if conversation.messages[-1]["role"] != "assistant":
+            conversation.unused.append("messages after the last answer")
     return conversation
 
 
@@ -60,10 +62,14 @@ def _exchange(fields: Fields, stage: str) -> Conversation:
     if stage in SAMPLED:  # here an answer is for rewards only, and may be any value
         return conversation
     if conversation.answer_start == len(conversation.messages):
-        if wants_pair and (ranked := fields.ranked_answers()):
+        if "chosen" in fields and not fields.first(ANSWERS[:-2]):
+            return _pair(fields)
+        if (wants_pair or "sort" in fields) and (ranked := fields.ranked_answers()):
             conversation.messages += ranked[:1]
             conversation.rejected = ranked[1:]
         else:
+            if conversation.messages[-1]["role"] == "assistant":
+                raise StropError("the prompt ends inside an answer. Move that text to the answer.")
             conversation.messages += fields.answer()
     if wants_pair and (name := fields.first(REJECTED)):
         worse = fields.turns(name, "assistant")
@@ -84,7 +90,8 @@ def _prompt(fields: Fields, stage: str) -> Conversation:
         is_answered = turns[-1]["role"] == "assistant"
         return Conversation(turns, len(turns) - is_answered, trains_history=True)
     asked = fields.turns(name, "user")
-    if name == "instruction" and "input" in fields and len(asked) == 1:
+    takes_input = name == "instruction" or (name != "input" and fields.is_renamed("input"))
+    if takes_input and "input" in fields and len(asked) == 1:
         detail = as_text(fields.take("input"), "'input'")
         asked[0]["content"] += f"\n{detail}" if detail.strip() else ""
     history = fields.history()
@@ -97,14 +104,22 @@ def _pair(fields: Fields) -> Conversation:
     better = fields.turns("chosen", "assistant")
     name = fields.first(REJECTED)
     worse = fields.turns(name, "assistant") if name else None
-    if better[0]["role"] != "assistant":  # whole conversations, so any `prompt` repeats them
-        fields.used.add("prompt")
+    if better[0]["role"] != "assistant":  # whole conversations
+        _check_repeated_prompt(fields, better)
         return _fork(better, worse) if worse else Conversation(better, len(better) - 1, True)
     if fields.first((*TURNS, *PROMPTS, "input")) or not worse:
         conversation = _prompt(fields, "dpo")
         conversation.messages, conversation.rejected = conversation.prompt + better, worse
         return conversation
     return _fork_text(better[0]["content"], worse[0]["content"])
+
+
+def _check_repeated_prompt(fields: Fields, messages: list[Message]) -> None:
+    if "prompt" in fields:
+        held = [message["content"] for message in messages]
+        for message in fields.turns("prompt", "user"):
+            if not any(message["content"].strip() in text for text in held):
+                raise StropError("'chosen' is a whole conversation, but lacks part of 'prompt'.")
 
 
 def _fork(better: list[Message], worse: list[Message]) -> Conversation:
@@ -147,6 +162,8 @@ def _add_context(conversation: Conversation, fields: Fields) -> None:
         variables = as_json(fields.take("chat_template_kwargs"), "'chat_template_kwargs'")
         if not isinstance(variables, dict):
             raise StropError("'chat_template_kwargs' should be an object.")
+        if taken := variables.keys() & {"messages", "tools", "add_generation_prompt", "self"}:
+            raise StropError(f"'chat_template_kwargs' can't set '{taken.pop()}'.")
         conversation.template_variables |= variables
 
 
@@ -159,8 +176,9 @@ def _add_verdict(conversation: Conversation, fields: Fields, stage: str) -> None
         fields.used -= set(REJECTED)
     elif conversation.rejected is None:
         name = fields.first(VERDICTS)
-        # In SFT, a `label` that is not spelt as a truth value may be a class.
-        is_truth = str(fields.peek("label")).strip().lower() in ("true", "false")
+        # In SFT, a `label` of 0 or 1 may be a class, except in TRL's layout.
+        spellings = ("true", "false", "0", "1") if "completion" in fields else ("true", "false")
+        is_truth = str(fields.peek("label")).strip().lower() in spellings
         if name and (stage == "kto" or name == "kto_tag" or is_truth):
             conversation.desirable = as_truth(fields.take(name), f"'{name}'")
         elif stage == "kto":
@@ -173,7 +191,7 @@ def _prepare_for_rewards(conversation: Conversation, fields: Fields) -> None:
     conversation.cells = fields.cells | {k: fields.cells[v] for k, v in fields.names.items()}
     grading = fields.cells.get("reward_model")  # verl's
     truth = grading.get("ground_truth") if isinstance(grading, dict) else None
-    written = [fields.peek("solution"), fields.peek("answer"), truth]
+    written = [fields.peek("solution"), truth, fields.peek("answer")]
     written += [
         message["content"] for message in conversation.messages[conversation.answer_start :]
     ][-1:]

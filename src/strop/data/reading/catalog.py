@@ -11,6 +11,7 @@ from strop.data.layouts.messages import CALL, Tags
 from strop.data.reading.files import CATALOG
 from strop.errors import StropError, first_line
 
+_ONLY_IF_DECLARED = ("system", "system_prompt", "history", "tools")
 _ROLE_TAGS = {
     "user_tag": "user",
     "assistant_tag": "assistant",
@@ -41,7 +42,8 @@ class Entry(BaseModel):
         ours = {"prompt": "instruction", "query": "input"} if "query" in columns else {}
         tags = {tag: name for tag, name in self.tags.items() if name}
         return Spelling(
-            {name: ours.get(meaning, meaning) for meaning, name in columns.items()},
+            dict.fromkeys(_ONLY_IF_DECLARED)
+            | {name: ours.get(meaning, meaning) for meaning, name in columns.items()},
             Tags(
                 tags.get("role_tag", Tags.role),
                 tags.get("content_tag", Tags.content),

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TextIO
 
+from strop.console import say
 from strop.data.layouts.columns import STARTS, Spelling
+from strop.data.layouts.fields import TextRow
 from strop.data.reading.row import Row
 from strop.errors import StropError, located
 
@@ -20,6 +22,8 @@ def read_csv(file: TextIO, name: str, spelling: Spelling) -> Iterator[Row]:
         return
     with located(name):
         above, delimiter = _find_header(head, spelling)
+    if skipped := " ".join("".join(head[:above]).split()):
+        say(f"{name}: the header is on line {above + 1}. Skipped above it: {skipped:.200}")
     spaced = f"{delimiter} " in head[above]  # whoever types "a, b" here does so below too
     lines = chain(head[above:], file)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -43,23 +47,33 @@ def read_csv(file: TextIO, name: str, spelling: Spelling) -> Iterator[Row]:
 
 def _find_header(lines: list[str], spelling: Spelling) -> tuple[int, str]:
     """How many lines are above the header, and its delimiter."""
-    widest: list[str] = []
+    best, found = (0, 0), None
     for number, line in enumerate(lines):
-        splits = {
-            mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
-            for mark in DELIMITERS
-        }
-        known = {mark: spelling.known_names(dict.fromkeys(splits[mark])) for mark in splits}
-        mark = max(splits, key=lambda mark: (len(known[mark]), len(splits[mark])))
-        # One such word, under a line that is as wide, is more likely a cell.
-        is_sure = len(known[mark]) > 1 or len(splits[mark]) > len(widest) or len(widest) < 2
-        if known[mark].keys() & STARTS and is_sure:
-            return number, mark
-        widest = max(widest, [cell for cell in splits[mark] if cell.strip()], key=len)
-    raise StropError(
-        "expected a header with a column such as 'prompt', 'instruction' or 'text', but found "
-        f"{', '.join(map(repr, widest)):.200}. `columns` can rename them."
-    )
+        for mark in DELIMITERS:
+            names = _filled_cells(line, mark)
+            known = spelling.known_names(dict.fromkeys(names))
+            # Under lines as wide as itself, this is more likely a row that holds such words.
+            as_wide = sum(len(_filled_cells(above, mark)) >= len(names) for above in lines[:number])
+            is_header = known.keys() & STARTS and as_wide <= (len(known) > 1 or len(names) == 1)
+            is_better = (len(known), len(names)) > best and (
+                not found or found[0] == number or len(known) > 1
+            )
+            if is_header and is_better:
+                best, found = (len(known), len(names)), (number, mark)
+    if not found:
+        widest = max(
+            (_filled_cells(line, mark) for line in lines[:3] for mark in DELIMITERS), key=len
+        )
+        raise StropError(
+            "expected a header with a column such as 'prompt', 'instruction' or 'text', but found "
+            f"{', '.join(map(repr, widest)):.200}. `columns` can rename them."
+        )
+    return found
+
+
+def _filled_cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell for cell in cells if cell.strip()]
 
 
 def _header(cells: list[str], place: str) -> list[str]:
@@ -71,8 +85,11 @@ def _header(cells: list[str], place: str) -> list[str]:
 
 def _row(header: list[str], cells: list[str], place: str, delimiter: str) -> Row:
     width = max(number for number, name in enumerate(header, start=1) if name)
-    if "".join(cells[width:]).strip():
+    if len(cells) < width or "".join(cells[width:]).strip():
         flaw = f"it has {len(cells)} cells, and the header {width}."
-        return Row(place, {}, f"{flaw} Put a cell that holds {delimiter!r} in quotes.")
-    cells += [""] * (len(header) - len(cells))
-    return Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+        return Row(
+            place, {}, f"{flaw} Put a cell that holds {delimiter!r} or a new line in quotes."
+        )
+    return Row(
+        place, TextRow((name, cell) for name, cell in zip(header, cells, strict=False) if name)
+    )

@@ -45,8 +45,9 @@ def read_file(path: Path, spelling: Spelling, name: str | None = None) -> Iterat
                         yield Row(f"{name}, line {number}", {"text": line.removesuffix("\n")})
             else:
                 yield from read_json(file, name, is_lines=kind != ".json")
-    except UnicodeDecodeError:
-        raise StropError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 30, 0) : error.end + 10]
+        raise StropError(f"{name} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise StropError(f"Can't read the dataset {name}: {cause}.") from None
@@ -56,6 +57,8 @@ def files_in(folder: Path, split: str | None, default_split: str) -> list[Path]:
     """A folder's data files. If their names tell splits apart, only one split's."""
     parts = {path: path.relative_to(folder).parts for path in sorted(folder.rglob("*"))}
     visible = [p for p in parts if p.is_file() and not any(n.startswith(".") for n in parts[p])]
+    if any(path.suffix == ".arrow" for path in visible):
+        raise StropError(f"{folder} holds Arrow files. Save the dataset with `to_parquet` instead.")
     files = [path for path in visible if kind_of(path.name) in SUFFIXES and path.name != CATALOG]
     files = [path for path in files if kind_of(path.name) != ".txt"] or files  # notes, licences
     words = {
@@ -72,13 +75,15 @@ def files_in(folder: Path, split: str | None, default_split: str) -> list[Path]:
             raise StropError(f"{folder} has no files of the split '{wanted}'. Add @ and another.")
     if not files:
         raise StropError(f"The folder {folder} has no files of the kinds {', '.join(SUFFIXES)}.")
-    if others := [str(path.relative_to(folder)) for path in visible if path not in set(files)]:
-        say(f"Not read from {folder}: {', '.join(others[:8])}{', ...' * (len(others) > 8)}")
+    for verb, paths in ("Reading", files), ("Not reading", sorted({*visible} - {*files})):
+        if names := [str(path.relative_to(folder)) for path in paths]:
+            say(f"{verb} from {folder}: {', '.join(names[:8])}{', ...' * (len(names) > 8)}")
     return files
 
 
 def _split_name(word: str) -> str:
-    return _SPLITS.get(word.lower(), word.lower())
+    word = re.sub("(?<=...)(set|data)$", "", word.lower())
+    return _SPLITS.get(word, word)
 
 
 def _read_parquet(path: Path, name: str) -> Iterator[Row]:

@@ -76,7 +76,7 @@ def _named(text: str, options: DataOptions, spelling: Spelling, default_split: s
 
 def _from_catalog(name: str, written: Any, options: DataOptions) -> Origin:
     entry = check_entry(name, written, options.stage)
-    spelling = replace(entry.spelling, renames={**options.columns, **entry.spelling.renames})
+    spelling = replace(entry.spelling, renames={**entry.spelling.renames, **options.columns})
     if entry.hf_hub_url:
         rows = partial(
             read_hub, entry.hf_hub_url, entry.subset, entry.split, entry.folder, spelling

@@ -1,6 +1,8 @@
 """Renders prompts, and finds the text that the model has to write after each."""
 
+import re
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from strop.console import say
@@ -40,6 +42,7 @@ class ChatTemplate:
         if messages[0]["role"] == "system" or needed & {preludes.TOOLS, preludes.TOOL_LIST}:
             needed.add(self.habits.system_prelude)
         self.adopt({prelude for prelude in needed if prelude})
+        self._check_unusual_context(messages)
         return messages
 
     def adopt(self, needed: set[Prelude]) -> None:
@@ -93,6 +96,25 @@ class ChatTemplate:
             [self.render(chat[:n]).rpartition(last)[2] for n in (2, 3)] for chat, last in cases
         ]
         return [(closing, longer.removeprefix(closing)) for closing, longer in texts]
+
+    def _check_unusual_context(self, messages: list[Message]) -> None:
+        """No probe covers a second system message, or a tool's result that follows no call."""
+        for index, (before, message) in enumerate(pairwise(messages), start=2):
+            if message["role"] in ("system", "developer") and index == 2:
+                doubtful, text = messages[:2], self.render(messages[:3])
+            elif (
+                message["role"] == "tool"
+                and before["role"] != "tool"
+                and "tool_calls" not in before
+            ):
+                doubtful, text = [message], self.render(messages[:index])
+            else:
+                continue
+            for one in doubtful:
+                if not all(word in text for word in re.findall("[A-Za-z0-9]+", one["content"])):
+                    raise StropError(
+                        f"the chat template leaves out a message of the role {one['role']}."
+                    )
 
     def _compose(self, prompt: str, message: Message, variables: dict[str, Any]) -> str:
         """For templates that hide reasoning, or open it in prompts only."""

@@ -30,6 +30,8 @@ def combine(settings: Settings, tool: Tool | None) -> None:
         settings.put("shuffle", shuffle)  # in other stages, ms-swift's loader shuffles again
     if tool is SWIFT and str(settings.value("system")).endswith(".txt"):
         settings["system"] = settings["system"].giving(_read(settings["system"]))
+    elif tool is SWIFT and isinstance(system := settings.value("system"), str):
+        settings["system"] = settings["system"].giving(system.replace("\\n", "\n"))
 
 
 def _take(settings: Settings, name: str) -> Setting | None:
