@@ -33,7 +33,9 @@ class TrainableWeights:
             if parameter.dtype is not torch.float32:
                 self.masters[name] = master = originals.get(name, parameter).detach().float()
                 parameter.register_post_accumulate_grad_hook(partial(_hand_over, master))
-        self._by_parameter = {self.parameters[n]: master for n, master in self.masters.items()}
+        self._by_parameter: dict[Tensor, Tensor] = {
+            self.parameters[n]: master for n, master in self.masters.items()
+        }
 
     def master_of(self, tensor: Tensor) -> Tensor:
         """The tensor itself, if it is not trained."""

@@ -9,8 +9,8 @@ from strop.errors import StropError, first_line
 from strop.model.weights import TrainableWeights
 from strop.options import TrainOptions
 
-# Unlearnt rows have all the way to go. At the default learning rate, a step moves them by this share
-# of a learnt row's size, and never by more than the second.
+# Unlearnt rows have all the way to go. A step moves them by these shares of a learnt row's size:
+# at the default learning rate, and at most.
 ROW_STEP, LARGEST_ROW_STEP = 0.04, 0.1
 
 
