@@ -87,7 +87,8 @@ def test_rows_have_the_gradient_that_peft_gives_them(tmp_path, family):
     (sample,) = samples_of(
         name, [{"messages": chat("Ping", "Ping?", "a", "b")}], add_tokens=["Ping"]
     )
-    ((_, logprobs),) = model.micro_batches([sample], 512)
+    ((_, readout),) = model.micro_batches([sample], 512)
+    logprobs = readout.logprobs
     expected = plain_logprobs(twin, sample)
     torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
     (logprobs.sum() + expected.sum()).backward()
@@ -112,7 +113,7 @@ def test_added_tokens_are_learnt_and_load_elsewhere(tiny, tmp_path, family, tune
     (sample,) = samples_of(run.path, rows)
     elsewhere = plain_logprobs(loader.from_pretrained(run.path / "final"), sample)
     torch.testing.assert_close(
-        elsewhere, engine.model.micro_batches([sample], 99).__next__()[1], atol=1e-4, rtol=0
+        elsewhere, engine.model.micro_batches([sample], 99).__next__()[1].logprobs, atol=1e-4, rtol=0
     )
 
 

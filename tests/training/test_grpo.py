@@ -112,7 +112,8 @@ def test_a_tiny_update_reaches_the_sampler(llama, dtype, tuner):
     ]
     optimizer = Optimizer(model.weights, options)
     for _ in range(10):
-        for _, logprobs in model.micro_batches(samples, 10_000):
+        for _, readout in model.micro_batches(samples, 10_000):
+            logprobs = readout.logprobs
             (-logprobs.mean()).backward()
         optimizer.step(1e-6, loss=0)
     gains = [

@@ -2,5 +2,7 @@
 
 from strop.model.loading import load_model
 from strop.model.model import Model
+from strop.model.readout import Readout
+from strop.model.scores import Scoring
 
-__all__ = ["Model", "load_model"]
+__all__ = ["Model", "Readout", "Scoring", "load_model"]

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from transformers import Conv1D
 
 from strop.errors import StropError
+from strop.model.scores import MODULES
 from strop.model.token_rows import token_rows
 from strop.model.vocabulary import embedding_layers, grow_vocabulary, starting_rows
 from strop.options import TrainOptions
@@ -26,6 +27,9 @@ def read_adapter_config(network: Any, name: str) -> Any:
     config = PeftConfig.from_pretrained(name)
     if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
         raise StropError(f"The adapter {name} is not an ordinary LoRA adapter.")
+    # A score head is loaded apart, onto the causal model.
+    config.task_type = "CAUSAL_LM"
+    config.modules_to_save = [m for m in config.modules_to_save or [] if m not in MODULES] or None
     layers = _embedding_names(network)
     whole = tuple(f".{layer}{part}.weight" for layer in layers for part in ("", ".base_layer"))
     with safe_open(path, "pt") as file:

@@ -44,9 +44,10 @@ def find_targets(stream: Stream) -> tuple[Targets, np.ndarray]:
         temperature.append(np.full(len(indices), sampled.options.temperature if sampled else 1))
         kept.append(sampled.kept if sampled else np.full(len(indices), KEEP_ALL))
         if sampled and sampled.options.depends_on_history:
-            histories += [
-                History(sampled.options, sample.token_ids[:i], indices[0]) for i in indices
-            ]
+            # In an episode, each turn was sampled with all before it as its prompt.
+            starts = np.maximum.accumulate(np.where(np.diff(indices, prepend=-2) > 1, indices, 0))
+            turns = zip(indices, starts, strict=True)
+            histories += [History(sampled.options, sample.token_ids[:i], at) for i, at in turns]
         else:
             histories += [None] * len(indices)
     keys = np.stack([stream.predictors, np.concatenate(token_ids), np.concatenate(owners)])

@@ -26,6 +26,7 @@ from strop.model.fused import is_llama_shaped
 from strop.model.hardware import choose_device, fastest_dtype
 from strop.model.model import Model
 from strop.model.paths import choose_path
+from strop.model.scores import Scoring, attach_head
 from strop.model.token_rows import embed_rows_directly
 from strop.model.vocabulary import embedding_layers, prepare_unlearnt, starting_rows, unlearnt_rows
 from strop.model.weights import TrainableWeights
@@ -34,11 +35,15 @@ from strop.runs.source import Source, loading
 
 
 def load_model(
-    source: Source, renderer: Renderer, options: EngineOptions, added: AddedTokens | None = None
+    source: Source,
+    renderer: Renderer,
+    options: EngineOptions,
+    added: AddedTokens | None = None,
+    scoring: Scoring | None = None,
 ) -> Model:
     """Frozen, unless `options` are those of a training run, whose rows hold the `added` tokens."""
     device = choose_device(options.device)
-    load = partial(_load, source, renderer, options, added or AddedTokens(), device)
+    load = partial(_load, source, renderer, options, added or AddedTokens(), scoring, device)
     if options.dtype != "auto":
         return load(getattr(torch, options.dtype))
     if_fused, otherwise = fastest_dtype(device, fused=True), fastest_dtype(device, fused=False)
@@ -53,13 +58,14 @@ def _load(
     renderer: Renderer,
     options: EngineOptions,
     added: AddedTokens,
+    scoring: Scoring | None,
     device: torch.device,
     dtype: torch.dtype,
     fused_only: bool = False,
 ) -> Model:
     tuner = options.tuner_type if isinstance(options, TrainOptions) else None
     with loading(source.name):
-        network = _load_network(source, torch.float32 if tuner == "full" else dtype)
+        network = _load_network(source, torch.float32 if tuner == "full" else dtype, scoring)
     if fused_only and not is_llama_shaped(network):
         raise UnsupportedError
     with loading(source.name):
@@ -69,16 +75,21 @@ def _load(
         network.requires_grad_(True)
     network.to(device).eval()  # the model's own dropout stays off
     originals = _cast_down(network, dtype) if tuner == "full" else {}
+    if scoring:
+        with loading(source.name):
+            attach_head(network, source, scoring)
     weights = TrainableWeights(network, originals)
     weights.unlearnt = unlearnt_rows(network, weights, tokens)
     if fused_only and not is_llama_shaped(network):  # the adapter may have changed that
         raise UnsupportedError
     decoder, head = choose_path(network, select_kernels(device, dtype), weights.version, fused_only)
     embed_rows_directly(network.get_input_embeddings())
-    return Model(network, adapter, weights, renderer, decoder, head)
+    if scoring and getattr(decoder, "with_head", False):
+        raise StropError("Strop can't reach this model's hidden states, which a score head reads.")
+    return Model(network, adapter, weights, renderer, decoder, head, scoring)
 
 
-def _load_network(source: Source, dtype: torch.dtype) -> Any:
+def _load_network(source: Source, dtype: torch.dtype, scoring: Scoring | None) -> Any:
     logging.disable_progress_bar()
     network, report = AutoModelForCausalLM.from_pretrained(
         source.base,
@@ -87,7 +98,8 @@ def _load_network(source: Source, dtype: torch.dtype) -> Any:
         trust_remote_code=source.trust_remote_code,
         output_loading_info=True,
     )
-    if missing := sorted(report["missing_keys"]):
+    unread = {"lm_head.weight"} if scoring and scoring.kind == "score" else set()
+    if missing := sorted(set(report["missing_keys"]) - unread):
         raise StropError(
             f"{source.base} lacks {len(missing)} of its weights, such as {missing[0]}."
         )
@@ -103,7 +115,7 @@ def _adapt(
     config = read_adapter_config(network, source.adapter) if source.adapter else None
     if not isinstance(options, TrainOptions):
         return source.adapter and load_adapter(network, source.adapter, config, False), []
-    teaches, new = options.stage in ("pt", "sft"), set(renderer.new_ids)
+    teaches, new = options.stage in ("pt", "sft") and not options.classifies, set(renderer.new_ids)
     tokens = prepare_unlearnt(network, renderer, added.read, added.written if teaches else set())
     if config and (config.modules_to_save or trained_tokens(config)) and not new:
         tokens = []  # it has its own embeddings

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from strop.data.sample import Sample
 from strop.model.attention import Attend, AttendToAncestors, Past
 from strop.model.decoder import Decoder, rope_depends_on_length
 from strop.model.head import Head, find_targets
+from strop.model.readout import Readout
+from strop.model.scores import Scoring, save_head
 from strop.model.weights import TrainableWeights
 from strop.stream import Plan, Stream, Trunk, plan_micro_batches
 
@@ -26,6 +29,7 @@ class Model:
     renderer: Renderer
     decoder: Decoder
     head: Head
+    scoring: Scoring | None = None
 
     def __post_init__(self) -> None:
         self.device: torch.device = self.network.device
@@ -42,8 +46,8 @@ class Model:
 
     def micro_batches(
         self, samples: list[Sample], budget: int
-    ) -> Iterator[tuple[list[Sample], Tensor]]:
-        """Yields some samples at a time, with the log-probs of their loss tokens end to end.
+    ) -> Iterator[tuple[list[Sample], Readout]]:
+        """Yields some samples at a time, with what the model says about their loss tokens.
 
         To get gradients, call `backward` on each loss before asking for the next, and go on to the
         end: shared prefixes get their backward pass once all their branches have had theirs.
@@ -53,19 +57,31 @@ class Model:
         return self._walk(plan_micro_batches(samples, budget, self.decoder.uses_attend), None)
 
     @torch.no_grad()
+    def read(self, samples: list[Sample], budget: int, *names: str) -> list[list[np.ndarray]]:
+        """For each of these attributes of a Readout, each sample's part of it."""
+        found: dict[Sample, tuple[Tensor, ...]] = {}
+        for some, readout in self.micro_batches(samples, budget):
+            sizes = [len(sample.loss_indices) for sample in some]
+            parts = (getattr(readout, name).cpu().split(sizes) for name in names)
+            found.update(zip(some, zip(*parts, strict=True), strict=True))
+        return [[found[sample][i].numpy() for sample in samples] for i in range(len(names))]
+
     def logprobs(self, samples: list[Sample], budget: int) -> list[np.ndarray]:
         """Each sample's log-probs of its loss tokens."""
-        found: dict[Sample, Tensor] = {}
-        for some, logprobs in self.micro_batches(samples, budget):
-            parts = logprobs.cpu().split([len(sample.loss_indices) for sample in some])
-            found.update(zip(some, parts, strict=True))
-        return [found[sample].numpy() for sample in samples]
+        return self.read(samples, budget, "logprobs")[0]
+
+    @contextmanager
+    def noise(self, seed: int) -> Iterator[None]:
+        """Inside, forward passes have the run's dropout and NEFTune noise, drawn from `seed`."""
+        yield
 
     def save(self, folder: Path) -> None:
         """A plain PEFT adapter or Transformers model, in fp32 so that no update is rounded away."""
         # Tied names get the same master, so they are still seen as tied.
         named = (self.adapter or self.network).state_dict(keep_vars=True).items()
         state = {name: self.weights.master_of(tensor).detach() for name, tensor in named}
+        if self.scoring and self.network.score.bias is not None:  # it gets a file of its own
+            state = {name: value for name, value in state.items() if not name.startswith("score.")}
         if self.adapter:
             ends = self.network.get_input_embeddings(), self.network.get_output_embeddings()
             adapted = any(hasattr(layer, "base_layer") for layer in ends)
@@ -74,16 +90,20 @@ class Model:
             self.network.save_pretrained(folder, state_dict=state)
             self.network.config.dtype = torch.float32
             self.network.config.save_pretrained(folder)
+        if self.scoring:
+            save_head(self.network, self.scoring, folder)
         self.renderer.save(folder)
 
-    def _walk(self, plan: Plan, past: Past | None) -> Iterator[tuple[list[Sample], Tensor]]:
+    def _walk(self, plan: Plan, past: Past | None) -> Iterator[tuple[list[Sample], Readout]]:
         for piece in plan:
             if isinstance(piece, Trunk):
                 yield from self._walk_trunk(piece, past)
             else:
-                yield piece.samples, self._logprobs(piece, past)
+                yield piece.samples, self._read(piece, past)
 
-    def _walk_trunk(self, trunk: Trunk, past: Past | None) -> Iterator[tuple[list[Sample], Tensor]]:
+    def _walk_trunk(
+        self, trunk: Trunk, past: Past | None
+    ) -> Iterator[tuple[list[Sample], Readout]]:
         prefix = trunk.prefix
         attend = AttendToAncestors(prefix, self.kernels, past)
         attend.recorded = recorded = Past()
@@ -101,12 +121,12 @@ class Model:
         if owed:
             torch.autograd.backward([tensor for tensor, _ in owed], [grad for _, grad in owed])
 
-    def _logprobs(self, stream: Stream, past: Past | None) -> Tensor:
+    def _read(self, stream: Stream, past: Past | None) -> Readout:
         targets, which = find_targets(stream)
         attend = AttendToAncestors(stream, self.kernels, past)
         hidden = self.hidden_states(stream.token_ids, stream.positions, targets.rows, attend)
-        logprobs = self.head.logprobs(hidden, targets, self.renderer.stop_ids)
-        return logprobs[torch.from_numpy(which).to(self.device)]
+        order, score = torch.from_numpy(which).to(self.device), getattr(self.network, "score", None)
+        return Readout(hidden, targets, order, self.head, self.renderer.stop_ids, score)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

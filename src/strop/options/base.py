@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -23,15 +22,14 @@ class Options(BaseModel):
     def applies(self, name: str) -> bool:
         marks = type(self).model_fields[name].metadata
         conditions = [mark for mark in marks if isinstance(mark, OnlyFor)]
-        return all(getattr(self, mark.option, mark.value) == mark.value for mark in conditions)
+        return all(getattr(self, mark.option, mark.values[0]) in mark.values for mark in conditions)
 
 
-@dataclass(frozen=True)
 class OnlyFor:
-    """Marks an option that matters only when another has a given value."""
+    """Marks an option that matters only when another has one of some values."""
 
-    option: str
-    value: str
+    def __init__(self, option: str, *values: str) -> None:
+        self.option, self.values = option, values
 
 
 class TableRow(dict[str, Any]):

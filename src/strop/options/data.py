@@ -37,6 +37,8 @@ class DataOptions(TokenizerOptions):
     stage: Stage = "sft"
     """What to do: pre-train on text (pt), fine-tune on answers (sft), learn from preferences (rm,
     dpo, kto) or from rewards (ppo, grpo)."""
+    task_type: Literal["causal_lm", "seq_cls"] = "causal_lm"
+    """`seq_cls` makes stage sft train a classifier, on each row's `label`."""
     dataset: Annotated[Sources, Field(min_length=1)]
     """Files, folders, globs or hub datasets (`owner/name:subset@split`). `#N` after one takes N of
     its rows at random. In Python, also a list of rows."""
@@ -85,6 +87,8 @@ class DataOptions(TokenizerOptions):
             raise ValueError("Give val_size or val_dataset, not both")
         if self.val_size > 1 and self.val_size % 1:
             raise ValueError("val_size should be a share below 1, or a whole number of rows")
+        if self.task_type == "seq_cls" and self.stage not in ("sft", "rm"):
+            raise ValueError(f"task_type seq_cls is for stage sft, not {self.stage}")
         if self.train_on_prompt and self.mask_history:
             raise ValueError("train_on_prompt and mask_history contradict each other")
         for name in ("train_on_prompt", "mask_history", "packing"):
@@ -98,3 +102,12 @@ class DataOptions(TokenizerOptions):
     def samples_answers(self) -> bool:
         """Whether rows give prompts only, and the model writes the answers."""
         return self.stage in ("ppo", "grpo")
+
+    @property
+    def classifies(self) -> bool:
+        return self.task_type == "seq_cls" and self.stage == "sft"
+
+    @property
+    def gives_scores(self) -> bool:
+        """Whether the model judges whole texts, instead of writing them."""
+        return self.classifies or self.stage == "rm"

@@ -4,29 +4,29 @@ from pydantic import Field, model_validator
 
 from strop.options.base import OneOrMany, OnlyFor, Options
 
-GRPO = OnlyFor("stage", "grpo")
+RL = OnlyFor("stage", "ppo", "grpo")
 
 
 class DistributionOptions(Options):
     """What turns a model's logits into the distribution that is sampled from."""
 
-    temperature: Annotated[float, Field(ge=0), GRPO] = 1.0
+    temperature: Annotated[float, Field(ge=0), RL] = 1.0
     """Divides the logits. 0 is greedy."""
-    top_k: Annotated[int, Field(ge=-1), GRPO] = 0
+    top_k: Annotated[int, Field(ge=-1), RL] = 0
     """Keep this many of the likeliest tokens. 0 or -1 keeps all."""
-    top_p: Annotated[float, Field(gt=0, le=1), GRPO] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1), RL] = 1.0
     """Keep the fewest tokens whose probabilities add up to this."""
-    min_p: Annotated[float, Field(ge=0, le=1), GRPO] = 0.0
+    min_p: Annotated[float, Field(ge=0, le=1), RL] = 0.0
     """Keep tokens that are at least this share as likely as the likeliest."""
-    repetition_penalty: Annotated[float, Field(gt=0), GRPO] = 1.0
+    repetition_penalty: Annotated[float, Field(gt=0), RL] = 1.0
     """Above 1, discourages tokens that are in the prompt or the completion."""
-    presence_penalty: Annotated[float, GRPO] = 0.0
+    presence_penalty: Annotated[float, RL] = 0.0
     """Subtracted from the logit of each token that is in the completion."""
-    frequency_penalty: Annotated[float, GRPO] = 0.0
+    frequency_penalty: Annotated[float, RL] = 0.0
     """Subtracted from a token's logit for each time that it is in the completion."""
-    min_new_tokens: Annotated[int, Field(ge=0), GRPO] = 0
+    min_new_tokens: Annotated[int, Field(ge=0), RL] = 0
     """A completion can't stop before it has this many tokens."""
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany, GRPO] = []
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany, RL] = []
     """Strings that end a completion. They are left out of its text."""
 
     @property

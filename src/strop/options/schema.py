@@ -1,5 +1,4 @@
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -11,11 +10,15 @@ from pydantic import (
     model_validator,
 )
 
-from strop.options.base import JsonObject, OneOrMany, OnlyFor, Options, PathText
+from strop.options.base import JsonObject, Options, PathText
 from strop.options.data import DataOptions, TokenizerOptions
-from strop.options.sampling import GRPO, DistributionOptions
+from strop.options.progress import CheckpointOptions, ValidationOptions
+from strop.options.reporting import ReportOptions
+from strop.options.rewards import RewardOptions
+from strop.options.sampling import RL
+from strop.options.stages import DpoLoss, GrpoLoss, PolicyOptions, PreferenceOptions, RolloutOptions
+from strop.options.tuning import TuningOptions
 
-LORA = OnlyFor("tuner_type", "lora")
 Share = Annotated[float, Field(ge=0, lt=1)]
 Scheduler = Literal[
     "linear",
@@ -53,33 +56,22 @@ class ModelOptions(TokenizerOptions):
 class EngineOptions(ModelOptions):
     """Engine"""
 
-    infer_backend: Annotated[Literal["auto", "builtin", "transformers"], GRPO] = "auto"
+    infer_backend: Annotated[Literal["auto", "builtin", "transformers"], RL] = "auto"
     """What generates text. `auto` is the built-in engine if it can run the model."""
-    max_batch_size: Annotated[PositiveInt, GRPO] = 256
+    max_batch_size: Annotated[PositiveInt, RL] = 256
     """The most sequences that are generated at once."""
-    max_step_tokens: Annotated[PositiveInt, GRPO] = 2048
+    max_step_tokens: Annotated[PositiveInt, RL] = 2048
     """The most tokens in one forward pass of the engine. Longer prompts are read in chunks."""
-    kv_cache_tokens: Annotated[PositiveInt | None, GRPO] = None
+    kv_cache_tokens: Annotated[PositiveInt | None, RL] = None
     """The size of the KV cache. By default, chosen from free memory."""
-
-
-class TuningOptions(Options):
-    """Tuning method"""
-
-    tuner_type: Literal["lora", "full"] = "lora"
-    """Train a LoRA adapter on all linear layers, or all weights."""
-    lora_rank: Annotated[PositiveInt, LORA] = 16
-    """The rank of a new adapter."""
-    lora_alpha: Annotated[PositiveFloat | None, LORA] = None
-    """The adapter's output is scaled by alpha / rank. By default, twice the rank."""
 
 
 class OptimizerOptions(Options):
     """Optimizer (AdamW)"""
 
     learning_rate: NonNegativeFloat | None = None
-    """The peak learning rate. By default 1e-4 for SFT with LoRA, a tenth of that for GRPO, and a
-    tenth again for full tuning."""
+    """The peak learning rate. With LoRA, by default 1e-4 for pt, sft and rm, and 5e-5 for the other
+    stages. In full tuning, a tenth and a fiftieth of that."""
     lr_scheduler_type: Scheduler = "linear"
     """The learning rate's schedule, as in Transformers."""
     lr_scheduler_kwargs: JsonObject = {}
@@ -100,26 +92,19 @@ class OptimizerOptions(Options):
     """The gradient is clipped to this norm. 0 turns clipping off."""
 
 
-class GrpoOptions(DistributionOptions):
-    """GRPO"""
-
-    reward_funcs: Annotated[list[str | Callable[..., Any]], OneOrMany, GRPO] = []
-    """`accuracy` or `file.py:function`; in Python, also functions. Their values are added up."""
-    num_generations: Annotated[int, Field(ge=2), GRPO] = 8
-    """Completions per prompt."""
-    max_completion_length: Annotated[PositiveInt, GRPO] = 256
-    """The longest completion, in tokens."""
-    beta: Annotated[NonNegativeFloat, GRPO] = 0.0
-    """The weight of the KL divergence from the model that the run started with."""
-    num_iterations: Annotated[PositiveInt, GRPO] = 1
-    """Optimizer steps on each batch of completions."""
-    epsilon: Annotated[PositiveFloat, GRPO] = 0.2
-    """Clips the ratio to the policy that sampled to 1 ± epsilon."""
-    importance_sampling_cap: Annotated[float, Field(ge=1), GRPO] = 2.0
-    """The largest weight that corrects a token for the gap between sampler and trainer."""
-
-
-class TrainOptions(GrpoOptions, OptimizerOptions, TuningOptions, EngineOptions, DataOptions):
+class TrainOptions(
+    ReportOptions,
+    CheckpointOptions,
+    ValidationOptions,
+    PolicyOptions,
+    RewardOptions,
+    RolloutOptions,
+    PreferenceOptions,
+    OptimizerOptions,
+    TuningOptions,
+    EngineOptions,
+    DataOptions,
+):
     """Training"""
 
     output_dir: Annotated[PathText, Field(min_length=1)] | None = None
@@ -130,8 +115,6 @@ class TrainOptions(GrpoOptions, OptimizerOptions, TuningOptions, EngineOptions, 
     """Passes over the data."""
     max_steps: PositiveInt | None = None
     """Optimizer steps. Overrides `num_train_epochs`."""
-    eval_steps: PositiveInt | None = None
-    """Steps between validations. By default, a quarter of the run."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens per forward and backward pass. It changes memory use, never the update. By default,
     chosen for the hardware."""
@@ -140,21 +123,59 @@ class TrainOptions(GrpoOptions, OptimizerOptions, TuningOptions, EngineOptions, 
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.stage not in ("pt", "sft", "grpo"):
-            raise ValueError(f"Strop trains the stages pt, sft and grpo, not {self.stage}")
-        if self.dtype == "float16":
-            raise ValueError("float16 gradients underflow: train in bfloat16 or float32")
-        if self.stage != "grpo":
-            if self.reward_funcs:
-                raise ValueError(f"reward_funcs needs stage grpo, but the stage is {self.stage}")
-        elif not self.reward_funcs:
-            raise ValueError("stage grpo needs reward_funcs: accuracy, or file.py:function")
-        elif self.temperature == 0 or self.top_k == 1:
-            raise ValueError("GRPO can't learn from greedy samples: raise temperature and top_k")
-        elif self.min_new_tokens > self.max_completion_length:
-            raise ValueError("min_new_tokens is above max_completion_length")
+        losses = {"dpo": get_args(DpoLoss), "grpo": get_args(GrpoLoss)}.get(self.stage)
+        if losses and self.loss_type not in (None, *losses):
+            raise ValueError(f"loss_type for {self.stage} is one of {', '.join(losses)}")
+        if self.stage in ("dpo", "kto") and self.beta == 0:
+            raise ValueError(f"{self.stage} learns nothing with a beta of 0")
+        if self.resume and not self.output_dir:
+            raise ValueError("resume needs the run's folder as output_dir")
+        picks_best = self.load_best_model_at_end or self.early_stopping_patience
+        if (picks_best or self.eval_metrics) and not (self.val_size or self.val_dataset):
+            raise ValueError(
+                "eval_metrics, early stopping and the best model need val_size or val_dataset"
+            )
+        if self.eval_metrics and (self.gives_scores or self.stage == "pt"):
+            raise ValueError("eval_metrics needs prompts, and a model that writes answers")
+        if self.samples_answers:
+            self._check_rollouts()
+        elif self.reward_funcs or self.reward_model:
+            raise ValueError(f"A reward needs stage grpo or ppo. In {self.stage}, use eval_metrics")
         return self
+
+    def _check_rollouts(self) -> None:
+        if not (self.reward_funcs or self.reward_model or self.environment):
+            raise ValueError(
+                f"stage {self.stage} needs reward_funcs, a reward_model or an environment"
+            )
+        if self.temperature == 0 or self.top_k == 1:
+            raise ValueError("RL can't learn from greedy samples: raise temperature and top_k")
+        if self.min_new_tokens > self.max_completion_length:
+            raise ValueError("min_new_tokens is above max_completion_length")
+        needs_group = self.stage == "grpo" and self.advantage_estimator != "reinforce_plus_plus"
+        if needs_group and self.num_generations == 1:
+            raise ValueError(
+                "GRPO compares a prompt's completions: num_generations should be 2 or more"
+            )
 
     @property
     def default_learning_rate(self) -> float:
-        return 10.0 ** -(4 + (self.stage == "grpo") + (self.tuner_type == "full"))
+        imitates = self.stage in ("pt", "sft", "rm")
+        if self.tuner_type in ("full", "freeze"):
+            return 1e-5 if imitates else 1e-6
+        return (1e-4 if imitates else 5e-5) * (10 if self.tuner_type == "prefix" else 1)  # type: ignore[comparison-overlap]
+
+    def stage_defaults(self) -> dict[str, Any]:
+        """The values of options that were left out, where they depend on others."""
+        betas = {"dpo": 2.0 if self.loss_type == "simpo" else 0.1, "kto": 0.1, "ppo": 0.05}
+        scales = {"grpo": "group", "rloo": "none", "reinforce_plus_plus": "batch"}
+        return {
+            "learning_rate": self.default_learning_rate,
+            "beta": betas.get(self.stage, 0.0),
+            "loss_type": "sigmoid" if self.stage == "dpo" else "dapo",
+            "num_generations": 1 if self.stage == "ppo" else 8,
+            "epsilon_high": 5.0 if self.loss_type == "cispo" else self.epsilon,
+            "scale_rewards": "none"
+            if self.loss_type == "dr_grpo"
+            else scales[self.advantage_estimator],
+        }

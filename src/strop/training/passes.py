@@ -15,7 +15,8 @@ def run_batch(
     sums: dict[str, float] = defaultdict(float)
     active = list(filter(objective.has_gradient, batch))
     with torch.set_grad_enabled(backward):
-        for samples, logprobs in model.micro_batches(active, budget):
+        for samples, readout in model.micro_batches(active, budget):
+            logprobs = readout.logprobs
             total, metrics = objective(logprobs, samples)
             if backward:
                 (total / denominator).backward()

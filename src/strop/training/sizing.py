@@ -21,7 +21,7 @@ def fit_to_data(options: TrainOptions, batches: Batches) -> TrainOptions:
     defaults = {
         "max_steps": steps,
         "eval_steps": math.ceil(steps / 4),
-        "learning_rate": options.default_learning_rate,
+        **options.stage_defaults(),
     }
     return _with_defaults(options, defaults)
 

@@ -77,7 +77,7 @@ def _batch_size(settings: Settings, tool: Tool | None) -> None:
     key = " x ".join(part.key for part in parts) or "batch_size"
     if grpo:  # other tools count completions
         group = settings.get("num_generations")
-        size = count(group) if group else NATIVE["num_generations"].default
+        size = count(group) if group else 8
         if rows % size:
             raise StropError(
                 f"{key} is {rows} completions, which num_generations {size} does not divide. "

@@ -1,0 +1,82 @@
+"""The head of reward models and classifiers, and PPO's value head: one linear layer."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from strop.errors import StropError
+from strop.runs.source import Source, find_file
+
+ADAPTER_WEIGHTS, VALUE_HEAD = "adapter_model.safetensors", "value_head.safetensors"
+MODULES = ["score", "classifier"]  # PEFT saves these whole for classification
+
+
+class Scoring(NamedTuple):
+    """What a job wants of the head."""
+
+    kind: Literal["score", "value"]
+    labels: list[str] | None = None  # a classifier's
+    is_trained: bool = True  # if not, the model must have one
+
+
+def attach_head(network: Any, source: Source, scoring: Scoring) -> None:
+    """As `network.score`, in fp32. A new one starts at zero, so it prefers nothing."""
+    saved = _value_head(source) or ({} if scoring.kind == "value" else _score_head(source))
+    if not saved and not scoring.is_trained:
+        raise StropError(f"{source.name} has no score head, so it is not a reward model.")
+    size = len(scoring.labels or [""])
+    if saved and len(saved["weight"]) != size:
+        raise StropError(
+            f"{source.name} gives {len(saved['weight'])} scores, and {size} are needed."
+        )
+    width = network.get_output_embeddings().weight.shape[1]
+    has_bias = "bias" in saved if saved else scoring.kind == "value"
+    head = nn.utils.skip_init(nn.Linear, width, size, bias=has_bias, device=network.device)
+    head.load_state_dict(saved or {n: torch.zeros_like(p) for n, p in head.named_parameters()})
+    network.score = head.requires_grad_(scoring.is_trained)
+
+
+def save_head(network: Any, scoring: Scoring, folder: Path) -> None:
+    """Beside a saved model or adapter, which a score head turns into Transformers' classifier."""
+    state = {name: value.detach().cpu() for name, value in network.score.state_dict().items()}
+    if "bias" in state:
+        save_file({f"v_head.summary.{n}": value for n, value in state.items()}, folder / VALUE_HEAD)
+        return
+    labels = scoring.labels or ["LABEL_0"]
+    if (folder / ADAPTER_WEIGHTS).exists():
+        weights = {n: value.clone() for n, value in load_file(folder / ADAPTER_WEIGHTS).items()}
+        weights["base_model.model.score.weight"] = state["weight"]
+        save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        config = json.loads((path := folder / "adapter_config.json").read_bytes())
+        config |= {"task_type": "SEQ_CLS"}
+        config["modules_to_save"] = [*(config.get("modules_to_save") or []), *MODULES]
+    else:
+        config = json.loads((path := folder / "config.json").read_bytes())
+        family = type(network).__name__.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+        config["architectures"] = [f"{family}ForSequenceClassification"]
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: index for index, label in enumerate(labels)}
+    path.write_text(json.dumps(config, indent=2))
+
+
+def _value_head(source: Source) -> dict[str, Tensor]:
+    """LLaMA-Factory keeps a reward model's head in this file too."""
+    path = find_file(source.name, VALUE_HEAD)
+    return {name.rpartition(".")[2]: v for name, v in load_file(path).items()} if path else {}
+
+
+def _score_head(source: Source) -> dict[str, Tensor]:
+    index = find_file(source.base, "model.safetensors.index.json")
+    shard = json.loads(index.read_bytes())["weight_map"].get("score.weight") if index else None
+    places = [(source.adapter, ADAPTER_WEIGHTS, "base_model.model.score.weight")]
+    for holder, file, key in [*places, (source.base, shard or "model.safetensors", "score.weight")]:
+        if holder and (path := find_file(holder, file)):
+            with safe_open(path, "pt") as weights:
+                if key in weights.keys():  # noqa: SIM118
+                    return {"weight": weights.get_tensor(key)}
+    return {}

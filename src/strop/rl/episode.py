@@ -1,0 +1,18 @@
+from dataclasses import dataclass, field
+
+from strop.data.conversation import Message
+
+
+@dataclass
+class Episode:
+    """All that followed one prompt: a completion, or turns of the model and of its environment."""
+
+    text: str = ""  # the model's last turn
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str = "stop"  # or `length`, if the model was cut off
+    messages: list[Message] | None = None  # all turns, if there is an environment
+    reward: float | None = None  # the environment's
+    # Where the model's turns are in `token_ids`, and how their tokens were drawn.
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)
