@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from strop.errors import StropError, suggestion
+from strop.options import TrainOptions
 from strop.rl.accuracy import accuracy
 from strop.rl.plugins import as_function, import_rewards
 
@@ -13,7 +14,9 @@ RewardFunction = Callable[..., Any]
 BUILT_IN: dict[str, RewardFunction] = {"accuracy": accuracy}
 
 
-def load_reward_functions(specs: list[str | RewardFunction]) -> dict[str, RewardFunction]:
+def load_reward_functions(
+    specs: list[str | RewardFunction], options: TrainOptions
+) -> dict[str, RewardFunction]:
     """By a name for the metrics, which is made unique."""
     modules: dict[Path, dict[str, Any]] = {}
     functions: dict[str, RewardFunction] = {}
@@ -55,3 +58,7 @@ def _find(spec: str, modules: dict[Path, dict[str, Any]]) -> RewardFunction:
     if not callable(function):
         raise StropError(f"{file} has no function '{name}'.{suggestion(name, modules[path])}")
     return function
+
+
+def find_callable(spec: str) -> Any:
+    return _find(spec, {})

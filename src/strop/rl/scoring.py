@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
@@ -12,9 +13,10 @@ from typing import Any
 
 from strop.data.conversation import Conversation
 from strop.data.preparation import PreparedData
-from strop.engine import Completion
 from strop.errors import StropError, first_line, located
+from strop.options import TrainOptions
 from strop.rl.accuracy import accuracy, solution_text
+from strop.rl.episode import Episode
 from strop.rl.reward_functions import RewardFunction
 
 
@@ -36,7 +38,14 @@ class Scores:
 
 
 class Scorer:
-    def __init__(self, functions: dict[str, RewardFunction], data: PreparedData) -> None:
+    def __init__(
+        self,
+        functions: dict[str, RewardFunction],
+        data: PreparedData,
+        options: TrainOptions,
+        weights: Sequence[float] = (),
+    ) -> None:
+        self.judges: dict[str, Any] = {}
         self.functions = functions
         self.columns = data.columns  # every call gets them all, whichever rows are in its batch
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
@@ -54,19 +63,28 @@ class Scorer:
                     f"The reward {name} can't be called: {error}. It can take: {offered}."
                 ) from None
 
-    def score(self, conversations: list[Conversation], groups: list[list[Completion]]) -> Scores:
+    @property
+    def names(self) -> list[str]:
+        return [*self.functions, *self.judges]
+
+    def add(self, name: str, judge: Any) -> None:
+        self.judges[name] = judge
+
+    def score(self, conversations: list[Conversation], groups: list[list[Episode]]) -> Scores:
         rows = [row for row, group in zip(conversations, groups, strict=True) for _ in group]
         completions = [completion for group in groups for completion in group]
         scores = Scores()
         for name in self.functions:
             scores.by_function[name] = self._call(name, rows, completions, scores)
+        for name, judge in self.judges.items():
+            scores.by_function[name] = judge(rows, completions)
         for group in groups:
             span = slice(len(scores.totals), len(scores.totals) + len(group))
             scores.totals += _totals([values[span] for values in scores.by_function.values()])
         return scores
 
     def _call(
-        self, name: str, rows: list[Conversation], completions: list[Completion], scores: Scores
+        self, name: str, rows: list[Conversation], completions: list[Episode], scores: Scores
     ) -> list[float | None]:
         try:
             returned = self._invoke(name, rows, completions, scores)
@@ -83,13 +101,13 @@ class Scorer:
         return [_number(value, name, row) for value, row in zip(values, rows, strict=True)]
 
     def _invoke(
-        self, name: str, rows: list[Conversation], completions: list[Completion], scores: Scores
+        self, name: str, rows: list[Conversation], completions: list[Episode], scores: Scores
     ) -> Any:
         function = self.functions[name]
         return function(**_accepted(function, self._keywords(rows, completions, scores)))
 
     def _culprit(
-        self, name: str, rows: list[Conversation], completions: list[Completion], kind: type
+        self, name: str, rows: list[Conversation], completions: list[Episode], kind: type
     ) -> str:
         """Names the first row that raises the same error alone."""
         for row, completion in zip(rows, completions, strict=True):
@@ -101,7 +119,7 @@ class Scorer:
         return ""
 
     def _keywords(
-        self, rows: list[Conversation], completions: list[Completion], scores: Scores
+        self, rows: list[Conversation], completions: list[Episode], scores: Scores
     ) -> dict[str, Any]:
         """Fresh copies, so that a function that edits its arguments changes nothing else."""
         prompts = [row.written_prompt for row in rows]
