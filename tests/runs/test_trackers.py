@@ -19,7 +19,7 @@ AWKWARD = {
     "step": 1,
     "reward": 0.5,
     "reward/<lambda>": 0.25,
-    "loss/../my data (v2).jsonl": 2,
+    "loss/../my data (v\udcff).jsonl": 2,
     "skipped": True,
     "loss": None,
     "kl": float("nan"),
@@ -28,7 +28,7 @@ AWKWARD = {
 AWKWARD_AS_LOGGED = {
     "train/reward": 0.5,
     "train/reward/<lambda>": 0.25,
-    "train/loss/../my data (v2).jsonl": 2,
+    "train/loss/../my data (v?).jsonl": 2,
     "train/skipped": 1,
 }
 
@@ -199,7 +199,7 @@ def test_mlflow_continues_its_run_in_the_run_folder(tmp_path, monkeypatch):
     assert curves == {
         "train/reward": [(1, 0.5)],
         "train/reward._lambda_": [(1, 0.25)],
-        "train/loss....my data _v2_.jsonl": [(1, 2)],
+        "train/loss....my data _v__.jsonl": [(1, 2)],
         "train/skipped": [(1, 1)],
         "eval/loss": [(0, 4.0), (2, 3.5)],
     }

@@ -62,8 +62,9 @@ class Trackers:
 
     def log(self, step: int, metrics: Mapping[str, Any], held_out: bool) -> None:
         """Sends the finite numbers among `metrics`, as `train/NAME` or `eval/NAME`."""
+        group = "eval" if held_out else "train"
         numbers = {
-            f"{'eval' if held_out else 'train'}/{name}": float(value)
+            f"{group}/{name}".encode(errors="replace").decode(): float(value)  # any file's name
             for name, value in metrics.items()
             if name != "step" and isinstance(value, Real) and math.isfinite(value)
         }
