@@ -1,6 +1,7 @@
-"""The built-in `accuracy` reward: 1 if a completion's final answer is the solution's, else 0."""
+"""Whether a completion's final answer is the solution's."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from functools import reduce
@@ -21,8 +22,14 @@ _SPELLINGS = [
     (re.compile(r"\\[!,()\[\]]|\\left|\\right\b|\^\{?\\circ\}?|\\(?=[$%])"), ""),
     (re.compile(r"\{,\}"), ","),
     (re.compile("\N{MINUS SIGN}"), "-"),
-    (re.compile(r"(?<!\d)\\[dt]?frac\{(\d+)\}\{(\d+)\}"), r"\1/\2"),
 ]
+_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+# math-verify would read a word as a product of letters, and a date as a subtraction.
+_NO_FORMULA = re.compile(
+    r"(?<![\\a-zA-Z])(?<!begin\{)(?<!end\{)(?!sqrt|sin|cos|tan|log|exp)[a-zA-Z]{4}"
+    r"|(?<![\\a-zA-Z])[A-Z][a-zA-Z]?\d|\d[-/:.]\d+[-/:.]\d|\b(?:or|and|is)\b"
+)
+_INLINE = re.compile(r"\$+([^$]+)\$+")
 # Ways to mark an answer, the most explicit first.
 _MARKS = [
     re.compile(r"####\s*((?:(?!####).)+)"),
@@ -37,25 +44,31 @@ _MARKS = [
 _HEADING = re.compile(r"#### *(?:step\b|\d+\. +[*a-z]).*(?=\n\s*\S)", re.IGNORECASE)
 
 
-def accuracy(completions: list[Any], solution: list[Any], **_: Any) -> list[float]:
-    return [
-        float(is_correct(text if isinstance(text, str) else text[-1]["content"], gold))
-        for text, gold in zip(completions, solution, strict=True)
-    ]
-
-
-def solution_text(solution: Any) -> str:
+def solution_text(solution: Any, reward: str) -> str:
     if isinstance(solution, float):
         return f"{Decimal(str(solution)):f}"
     if not isinstance(solution, str | Integral) or not str(solution).strip():
         raise StropError(
-            f"accuracy needs text or a number as 'answer' or 'solution', not {solution!r:.60}."
+            f"{reward} needs text or a number as 'answer' or 'solution', not {solution!r:.60}."
         )
     return str(solution)
 
 
-def is_correct(completion: str, solution: Any) -> bool:
-    completion, solution = _simplify(completion), _simplify(solution_text(solution))
+def is_correct(completion: str, solution: str, same_expression: Callable[[str, str], bool]) -> bool:
+    """`same_expression` is slow, so it is asked only about formulas that differ as text."""
+    completion, solution = _simplify(completion), _simplify(solution)
+    verdict = _plain_verdict(*(_FRACTION.sub(r"\1/\2", text) for text in (completion, solution)))
+    if verdict is not None:
+        return verdict
+    [*_, gold] = _formulas(_marked(solution) or [solution])
+    answers = _formulas(_marked(completion) or [completion])
+    if not re.search(r"[\d\\^+=]", gold) or any(map(_NO_FORMULA.search, [gold, *answers])):
+        return False
+    return all(answer and same_expression(gold, answer) for answer in dict.fromkeys(answers))
+
+
+def _plain_verdict(completion: str, solution: str) -> bool | None:
+    """None if comparing numbers or text does not settle it."""
     gold = (_marked(solution) or [solution])[-1]
     marked = _marked(completion)
     if len(numbers := list(_NUMBER.finditer(gold))) == 1 and _is_quantity(gold, numbers[0]):
@@ -63,10 +76,18 @@ def is_correct(completion: str, solution: Any) -> bool:
         guesses = (
             set().union(*map(_stated_numbers, marked)) if marked else _last_numbers(completion)
         )
+        if marked and not all(map(_stated_numbers, marked)):
+            return None
         return guesses == {_value(numbers[0][0])}
     # An explanation may follow a marked answer, in further sentences.
     stated = [{_words(answer), _words(answer.split(". ")[0])} for answer in marked]
-    return all(_words(gold) in readings for readings in stated or [{_words(completion)}])
+    return all(_words(gold) in readings for readings in stated or [{_words(completion)}]) or None
+
+
+def _formulas(answers: list[str]) -> list[str]:
+    """Where an answer is prose, every formula in its first sentence is a guess."""
+    sentences = [answer.strip().split(". ")[0] for answer in answers]
+    return [f.strip(" .*\n") for text in sentences for f in _INLINE.findall(text) or [text]]
 
 
 def _simplify(text: str) -> str:

@@ -1,10 +1,12 @@
-"""Imports a file of reward functions. One that was written for ms-swift runs without it."""
+"""Imports a user's file. One that was written for ms-swift runs without it."""
 
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from logging import getLogger
 from pathlib import Path
 from types import ModuleType
@@ -15,14 +17,45 @@ from strop.errors import StropError, first_line
 _SWIFT_MODULES = ("swift", "swift.plugin", "swift.plugin.orm", "swift.rewards", "swift.utils")
 
 
-class _Reward:
+class ORM:
     """Stands in for ms-swift's base class."""
 
     def __init__(self, args: Any = None, **_: Any) -> None:
         self.args = args
 
 
-def import_rewards(path: Path) -> dict[str, Any]:
+@dataclass
+class Registered:
+    """An entry of ms-swift's `orms`. Only the rewards that are asked for are built."""
+
+    reward: Any
+
+
+class _SwiftFunction(partial[Any]):
+    """Marks a plain function as one that takes ms-swift's arguments."""
+
+
+def built(found: Any, options: Any) -> Callable[..., Any]:
+    """A class gives an instance. As in ms-swift, it gets the options if it takes `args`."""
+    reward = found.reward if isinstance(found, Registered) else found
+    if inspect.isclass(reward):
+        reward = (
+            reward(args=options) if "args" in inspect.signature(reward).parameters else reward()
+        )
+    if isinstance(found, Registered) and not is_for_swift(reward):
+        # Through its method, an async object is still seen to be async.
+        is_async = inspect.iscoroutinefunction(type(reward).__call__)
+        return _SwiftFunction(reward.__call__ if is_async else reward)
+    return reward
+
+
+def is_for_swift(reward: Any) -> bool:
+    """By name, since the base class may also be ms-swift's own."""
+    bases = {base.__name__ for base in type(reward).__mro__}
+    return isinstance(reward, _SwiftFunction) or bool(bases & {"ORM", "AsyncORM"})
+
+
+def import_file(path: Path) -> dict[str, Any]:
     """What the file defines, and what it registers in ms-swift's `orms`."""
     spec = importlib.util.spec_from_file_location(f"strop_reward_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
@@ -37,13 +70,13 @@ def import_rewards(path: Path) -> dict[str, Any]:
         raise StropError(
             f"Importing {path} raised {type(error).__name__}: {first_line(error)}"
         ) from error
-    return vars(module) | {name: _SwiftReward(reward) for name, reward in registered.items()}
+    return vars(module) | {name: Registered(reward) for name, reward in registered.items()}
 
 
 @contextmanager
 def _swift_stand_in() -> Iterator[dict[str, Any]]:
     stand_in = ModuleType("swift")
-    vars(stand_in).update(ORM=_Reward, AsyncORM=_Reward, orms={}, get_logger=getLogger)
+    vars(stand_in).update(ORM=ORM, AsyncORM=ORM, orms={}, get_logger=getLogger)
     before = {name: sys.modules[name] for name in _SWIFT_MODULES if name in sys.modules}
     sys.modules.update(dict.fromkeys(_SWIFT_MODULES, stand_in))
     try:
@@ -52,24 +85,3 @@ def _swift_stand_in() -> Iterator[dict[str, Any]]:
         for name in _SWIFT_MODULES:
             del sys.modules[name]
         sys.modules.update(before)
-
-
-class _SwiftReward:
-    """There, a reward may be a class, and completions are always text."""
-
-    def __init__(self, reward: Any) -> None:
-        self._reward = reward
-
-    def build(self) -> Callable[..., Any]:
-        function: Any = self._reward() if inspect.isclass(self._reward) else self._reward
-
-        def reward(completions: list[Any], **columns: Any) -> Any:
-            texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
-            return function(texts, **columns)
-
-        return reward
-
-
-def as_function(found: Any) -> Any:
-    """Only the rewards that are asked for are built."""
-    return found.build() if isinstance(found, _SwiftReward) else found

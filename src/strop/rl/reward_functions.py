@@ -2,16 +2,31 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from strop.errors import StropError, suggestion
+from strop.errors import StropError, first_line, suggestion
 from strop.options import TrainOptions
-from strop.rl.accuracy import accuracy
-from strop.rl.plugins import as_function, import_rewards
+from strop.rl.plugins import Registered, built, import_file
+from strop.rl.rewards.answers import Accuracy, ExactMatch
+from strop.rl.rewards.built_in import BuiltIn
+from strop.rl.rewards.code_tests import CodeTests
+from strop.rl.rewards.penalties import Length, Repetition, SoftOverlong
+from strop.rl.rewards.shapes import Format, JsonSchema, Regex
 
 RewardFunction = Callable[..., Any]
-BUILT_IN: dict[str, RewardFunction] = {"accuracy": accuracy}
+BUILT_IN: dict[str, Callable[[TrainOptions], BuiltIn]] = {
+    "accuracy": Accuracy,
+    "exact_match": ExactMatch,
+    "format": Format,
+    "regex": Regex,
+    "json_schema": JsonSchema,
+    "length": Length,
+    "soft_overlong": SoftOverlong,
+    "repetition": Repetition,
+    "code_tests": CodeTests,
+}
 
 
 def load_reward_functions(
@@ -21,12 +36,18 @@ def load_reward_functions(
     modules: dict[Path, dict[str, Any]] = {}
     functions: dict[str, RewardFunction] = {}
     for number, spec in enumerate(specs, start=1):
-        function = spec if callable(spec) else _find(spec, modules)
-        name = _name(function) if callable(spec) else spec.rpartition(":")[2]
-        if inspect.iscoroutinefunction(function):
-            raise StropError(f"The reward {name} is async, which is not supported.")
-        functions[f"{name}_{number}" if name in functions else name] = function
+        name = _name(spec) if callable(spec) else spec.rpartition(":")[2]
+        function = _load(spec, name, options, modules)
+        while name in functions:
+            name = f"{name}_{number}"
+        functions[name] = function
     return functions
+
+
+def find_callable(spec: str, modules: dict[Path, dict[str, Any]] | None = None) -> Any:
+    """What `file.py:name` names. Calls that share `modules` import a file only once."""
+    found = _find(spec, {} if modules is None else modules)
+    return found.reward if isinstance(found, Registered) else found
 
 
 def describe(spec: str | RewardFunction) -> str:
@@ -39,26 +60,41 @@ def describe(spec: str | RewardFunction) -> str:
 
 
 def _name(function: RewardFunction) -> str:
-    return getattr(function, "__name__", type(function).__name__)
+    named = function.func if isinstance(function, partial) else function
+    return getattr(named, "__name__", type(named).__name__)
 
 
-def _find(spec: str, modules: dict[Path, dict[str, Any]]) -> RewardFunction:
-    if spec in BUILT_IN:
-        return BUILT_IN[spec]
-    file, _, name = spec.rpartition(":")
-    if not file:
-        raise StropError(
-            f"Unknown reward '{spec}'. Use {', '.join(BUILT_IN)} or file.py:function."
-            + suggestion(spec, BUILT_IN)
-        )
-    path = Path(file).expanduser().resolve()
-    if path not in modules:
-        modules[path] = import_rewards(path)
-    function = as_function(modules[path].get(name))
-    if not callable(function):
-        raise StropError(f"{file} has no function '{name}'.{suggestion(name, modules[path])}")
+def _load(
+    spec: str | RewardFunction,
+    name: str,
+    options: TrainOptions,
+    modules: dict[Path, dict[str, Any]],
+) -> RewardFunction:
+    if isinstance(spec, str) and ":" not in spec:
+        if spec not in BUILT_IN:
+            raise StropError(
+                f"Unknown reward '{spec}'. Use {', '.join(BUILT_IN)} or file.py:function."
+                + suggestion(spec, BUILT_IN)
+            )
+        return BUILT_IN[spec](options)
+    found = spec if callable(spec) else _find(spec, modules)
+    try:
+        function = built(found, options)
+        inspect.signature(function)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise StropError(f"Setting up the reward {name} raised {cause}") from error
     return function
 
 
-def find_callable(spec: str) -> Any:
-    return _find(spec, {})
+def _find(spec: str, modules: dict[Path, dict[str, Any]]) -> Any:
+    file, _, name = spec.rpartition(":")
+    if not file:
+        raise StropError(f"'{spec}' should be written as file.py:name.")
+    path = Path(file).expanduser().resolve()
+    if path not in modules:
+        modules[path] = import_file(path)
+    found = modules[path].get(name)
+    if not callable(found) and not isinstance(found, Registered):
+        raise StropError(f"{file} has no function '{name}'.{suggestion(name, modules[path])}")
+    return found

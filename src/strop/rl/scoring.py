@@ -1,23 +1,32 @@
-"""Calls reward functions as TRL does, and checks what they return."""
+"""Scores a generation with all of its rewards."""
 
-import copy
-import inspect
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, count, islice
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+from strop.console import say
 from strop.data.conversation import Conversation
+from strop.data.dataset import Example
 from strop.data.preparation import PreparedData
-from strop.errors import StropError, first_line, located
+from strop.errors import StropError, located
 from strop.options import TrainOptions
-from strop.rl.accuracy import accuracy, solution_text
 from strop.rl.episode import Episode
 from strop.rl.reward_functions import RewardFunction
+from strop.rl.rewards.built_in import BuiltIn
+from strop.rl.rewards.calling import Caller, Part, described
+from strop.rl.rewards.deadline import Overdue
+from strop.rl.rewards.event_loop import outcomes_within
+from strop.rl.rewards.signatures import Pair, Signature
+
+Judge = Callable[[list[Conversation], list[Episode]], Sequence[float | None]]
+# A stray hang in each large generation is normal. These many mean that a reward is broken.
+HANGING_GENERATIONS = 3  # in a row, each on half of its completions or more
+HANGING_COMPLETIONS = 32  # in a row, so that a dead judge does not cost hours
 
 
 @dataclass
@@ -28,16 +37,20 @@ class Scores:
     totals: list[float | None] = field(default_factory=list)  # None leaves a completion out
     extra_columns: dict[str, list[Any]] = field(default_factory=dict)
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    timed_out: set[int] = field(default_factory=set)  # places in those lists
 
     def means(self) -> dict[str, float | None]:
         each = {f"reward/{name}": values for name, values in self.by_function.items()}
         logged = {f"logged/{name}": values for name, values in self.logged.items()}
         named: dict[str, Any] = {"reward": self.totals, **each, **logged}
         known = {name: [v for v in values if v is not None] for name, values in named.items()}
-        return {name: fmean(values) if values else None for name, values in known.items()}
+        means = {name: fmean(values) if values else None for name, values in known.items()}
+        return means | {"timed_out": len(self.timed_out)}
 
 
 class Scorer:
+    """Making one checks all rows for the built-in rewards, and tries each reward on one row."""
+
     def __init__(
         self,
         functions: dict[str, RewardFunction],
@@ -45,119 +58,120 @@ class Scorer:
         options: TrainOptions,
         weights: Sequence[float] = (),
     ) -> None:
-        self.judges: dict[str, Any] = {}
-        self.functions = functions
-        self.columns = data.columns  # every call gets them all, whichever rows are in its batch
-        self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
-        if accuracy in functions.values():  # a row without an answer should not fail mid-run
+        if len(weights) not in (0, len(functions)):
+            raise StropError(f"There are {len(functions)} rewards, but {len(weights)} weights.")
+        self.trainer_state = SimpleNamespace(global_step=0, max_steps=options.max_steps or 1)
+        self._weights = dict(zip(functions, weights or [1.0] * len(functions), strict=True))
+        self._callers = [
+            Caller(name, f, Signature(f, data.columns, self.trainer_state), options.reward_timeout)
+            for name, f in functions.items()
+        ]
+        self._judges: dict[str, Judge] = {}
+        self._hanging_generations = Counter[str]()
+        if built_ins := [f for f in functions.values() if isinstance(f, BuiltIn)]:
             for example in chain(data.train, data.validation):
                 with located(example.place):
-                    solution_text(example.conversation.solution)
-        keywords = self._keywords([], [], Scores())
-        for name, function in functions.items():
-            try:
-                inspect.signature(function).bind(**_accepted(function, keywords))
-            except TypeError as error:
-                offered = ", ".join(keywords)
-                raise StropError(
-                    f"The reward {name} can't be called: {error}. It can take: {offered}."
-                ) from None
+                    for built_in in built_ins:
+                        built_in.expected(example.conversation)
+        group = options.num_generations or options.stage_defaults()["num_generations"]
+        for example in islice(chain(data.train, data.validation), 1):
+            self._try(example, group if len(data.train) else 1)
 
     @property
     def names(self) -> list[str]:
-        return [*self.functions, *self.judges]
+        return list(self._weights)
 
-    def add(self, name: str, judge: Any) -> None:
-        self.judges[name] = judge
+    def add(self, name: str, judge: Judge) -> None:
+        """A judge is trusted: it has no trial and no deadline."""
+        if name in self._weights:
+            raise StropError(f"Two rewards are named {name}. Rename the function.")
+        self._judges[name], self._weights[name] = judge, 1.0
 
     def score(self, conversations: list[Conversation], groups: list[list[Episode]]) -> Scores:
-        rows = [row for row, group in zip(conversations, groups, strict=True) for _ in group]
-        completions = [completion for group in groups for completion in group]
-        scores = Scores()
-        for name in self.functions:
-            scores.by_function[name] = self._call(name, rows, completions, scores)
-        for name, judge in self.judges.items():
-            scores.by_function[name] = judge(rows, completions)
-        for group in groups:
-            span = slice(len(scores.totals), len(scores.totals) + len(group))
-            scores.totals += _totals([values[span] for values in scores.by_function.values()])
+        pairs = [(row, e) for row, group in zip(conversations, groups, strict=True) for e in group]
+        scores = Scores({name: [None] * len(pairs) for name in self.names})
+        if not pairs:
+            return scores
+        numbers = count()
+        places = [[next(numbers) for _ in group] for group in groups if group]
+        for caller, done in self._start(pairs, places).items():
+            self._collect(caller, done, pairs, scores)
+        for name, judge in self._judges.items():
+            values = judge([row for row, _ in pairs], [episode for _, episode in pairs])
+            scores.by_function[name] = [None if v is None or math.isnan(v) else v for v in values]
+        for group in places:
+            scores.totals += self._totals(scores, group)
         return scores
 
-    def _call(
-        self, name: str, rows: list[Conversation], completions: list[Episode], scores: Scores
-    ) -> list[float | None]:
-        try:
-            returned = self._invoke(name, rows, completions, scores)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            where = self._culprit(name, rows, completions, type(error))
-            raise StropError(f"The reward {name} failed{where} with {cause}") from error
-        values = returned.tolist() if hasattr(returned, "tolist") else returned
-        if not isinstance(values, list | tuple) or len(values) != len(rows):
-            raise StropError(
-                f"The reward {name} should return a list of {len(rows)} numbers, one for each "
-                f"completion, not {returned!r:.80}."
-            )
-        return [_number(value, name, row) for value, row in zip(values, rows, strict=True)]
+    def _try(self, example: Example, size: int) -> None:
+        """No model has been loaded, so the row's own solution stands in for the completions."""
+        row = example.conversation
+        text = "An answer." if row.solution is None else str(row.solution)
+        pairs = [(row, Episode(text, example.samples[0].token_ids[-8:].tolist()))] * size
+        for caller in self._callers:
+            if not isinstance(caller.function, BuiltIn):
+                caller.check_parameters(pairs[0])
+            [part] = caller.run(caller.first_parts([list(range(size))])[:1], pairs)
+            if isinstance(part.outcome, Overdue):
+                say(f"The reward {caller.name} timed out when it was tried on {row.place}.")
+            else:
+                caller.values(part, pairs)
 
-    def _invoke(
-        self, name: str, rows: list[Conversation], completions: list[Episode], scores: Scores
-    ) -> Any:
-        function = self.functions[name]
-        return function(**_accepted(function, self._keywords(rows, completions, scores)))
+    def _start(self, pairs: list[Pair], places: list[list[int]]) -> dict[Caller, Iterable[Part]]:
+        """Async rewards run at once. The others run one by one, when their parts are read."""
+        parts = {caller: caller.first_parts(places) for caller in self._callers}
+        if together := [(c, part) for c in parts if c.is_async for part in parts[c]]:
+            calls = [caller.call(part, pairs) for caller, part in together]
+            outcomes = outcomes_within(together[0][0].seconds, calls)
+            for (_, part), outcome in zip(together, outcomes, strict=True):
+                part.outcome = outcome
+        return {c: parts[c] if c.is_async else c.run(parts[c], pairs) for c in parts}
 
-    def _culprit(
-        self, name: str, rows: list[Conversation], completions: list[Episode], kind: type
-    ) -> str:
-        """Names the first row that raises the same error alone."""
-        for row, completion in zip(rows, completions, strict=True):
-            try:
-                self._invoke(name, [row], [completion], Scores())
-            except Exception as error:
-                if type(error) is kind:
-                    return f" on {row.place} (completion {completion.text!r:.80})"
-        return ""
+    def _collect(
+        self, caller: Caller, done: Iterable[Part], pairs: list[Pair], scores: Scores
+    ) -> None:
+        hung, in_a_row, was_split = [], 0, False
+        for part in caller.narrowed(done, pairs):
+            if isinstance(part.outcome, Overdue):
+                hung += part.places
+                if (in_a_row := in_a_row + 1) == HANGING_COMPLETIONS:
+                    raise _keeps_hanging(caller, f"{in_a_row} completions", pairs[hung[-1]])
+                continue
+            in_a_row = 0
+            was_split |= not caller.takes_one and len(part.places) < len(pairs)
+            for place, value in zip(part.places, caller.values(part, pairs), strict=True):
+                scores.by_function[caller.name][place] = value
+            for name, cells in part.log.columns.items():
+                column = scores.extra_columns.setdefault(name, [None] * len(pairs))
+                for place, cell in zip(part.places, cells, strict=False):
+                    column[place] = cell
+            for name, numbers in part.log.metrics.items():
+                scores.logged[name] += numbers
+        if was_split and not hung:
+            say(f"The reward {caller.name} was run again in parts: raise reward_timeout.")
+        scores.timed_out.update(hung)
+        streak = self._hanging_generations[caller.name] + 1 if 2 * len(hung) >= len(pairs) else 0
+        self._hanging_generations[caller.name] = streak
+        if streak >= HANGING_GENERATIONS:
+            raise _keeps_hanging(caller, f"half or more of {streak} generations", pairs[hung[-1]])
 
-    def _keywords(
-        self, rows: list[Conversation], completions: list[Episode], scores: Scores
-    ) -> dict[str, Any]:
-        """Fresh copies, so that a function that edits its arguments changes nothing else."""
-        prompts = [row.written_prompt for row in rows]
-        columns: dict[str, list[Any]] = {
-            name: [row.cells.get(name) for row in rows] for name in self.columns
-        }
-        columns |= {"prompts": prompts, "solution": [row.solution for row in rows]}
-        return {name: [copy.deepcopy(v) for v in values] for name, values in columns.items()} | {
-            "completions": [
-                c.text if isinstance(prompt, str) else [{"role": "assistant", "content": c.text}]
-                for prompt, c in zip(prompts, completions, strict=True)
-            ],
-            "completion_ids": [list(completion.token_ids) for completion in completions],
-            "trainer_state": self.trainer_state,
-            "log_extra": lambda column, values: scores.extra_columns.update({column: list(values)}),
-            "log_metric": lambda name, value: scores.logged[name].append(float(value)),
-        }
-
-
-def _accepted(function: RewardFunction, keywords: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return keywords
-    return {name: value for name, value in keywords.items() if name in parameters}
-
-
-def _number(value: Any, name: str, row: Conversation) -> float | None:
-    if value is None:
-        return None
-    if not hasattr(value, "__float__") or math.isinf(value):
-        raise StropError(
-            f"The reward {name} returned {value!r:.60} for {row.place}, not a finite number."
-        )
-    return None if math.isnan(value) else float(value)
+    def _totals(self, scores: Scores, group: list[int]) -> list[float | None]:
+        """A reward that gives the whole group None does not apply to it, unless it hung."""
+        terms = [
+            [None if (value := values[i]) is None else self._weights[name] * value for i in group]
+            for name, values in scores.by_function.items()
+            if self._weights[name] and any(values[place] is not None for place in group)
+        ]
+        totals: list[float | None] = []
+        for number, place in enumerate(group):
+            known = [term for column in terms if (term := column[number]) is not None]
+            complete = terms and len(known) == len(terms) and place not in scores.timed_out
+            totals.append(math.fsum(known) if complete else None)
+        return totals
 
 
-def _totals(by_function: list[list[float | None]]) -> list[float | None]:
-    """Sums one group's rewards. A function that gives the whole group None does not apply to it."""
-    applying = [values for values in by_function if any(v is not None for v in values)]
-    columns = zip(*(applying or by_function), strict=True)
-    return [None if None in column else math.fsum(column) for column in columns]
+def _keeps_hanging(caller: Caller, extent: str, last: Pair) -> StropError:
+    return StropError(
+        f"The reward {caller.name} keeps hanging: it timed out on {extent} in a row, last on "
+        f"{described(last)}. If it is only slow, raise reward_timeout ({caller.seconds:g} s)."
+    )

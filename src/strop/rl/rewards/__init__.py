@@ -1,0 +1,1 @@
+"""The built-in rewards, and what calls any reward within a deadline."""
