@@ -50,6 +50,8 @@ def is_correct():
         ("\\boxed{1\\frac{1}{2}}", "1.5"),
         ("\\boxed{\\frac{1}{2}\\pi}", "\\frac{\\pi}{2}"),
         ("The answer is $1 + x^2$. It has no roots.", "$x^2+1$"),
+        ("So it is \\(1 + x\\) in all", "x+1"),
+        ("So it is \\(5\\) in all", "\\[5\\]"),
         ("So we get $(x+1)^2$", "x^2 + 2x + 1"),
         ("<answer>\\{2, 1\\}</answer>", "\\{1,2\\}"),
         ("\\boxed{\\left[0, \\frac{1}{2}\\right)}", "[0, 0.5)"),

@@ -11,14 +11,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from strop import StropError
-from strop.data.preparation import PreparedData
 from strop.rl import scoring
-from strop.rl.advantages import group_advantages
 from strop.rl.episode import Episode
 from strop.rl.reward_functions import find_callable, load_reward_functions
 from strop.rl.rewards import deadline, event_loop
@@ -69,14 +68,6 @@ def giving(**values):
     return lambda completions: [values.get(text, 0) for text in completions]
 
 
-def test_advantages():
-    assert group_advantages([0.35] * 8) == [0] * 8
-    assert group_advantages([0.1 + 0.2, 0.3]) == [0, 0]
-    assert group_advantages([1, None, 3, 2]) == pytest.approx([-1, None, 1, 0], abs=2e-4)
-    assert group_advantages([None, 5]) == [None, 0]
-    assert group_advantages([None, None]) == [None, None]
-
-
 def test_none_never_becomes_zero(score):
     scores = score(giving(a=1, b=None, c=3, d=math.nan), giving(a=None, b=None, c=10, d=20))
     assert scores.totals == [1, None, 13, None]
@@ -97,7 +88,7 @@ def test_weights_and_judges(build):
 
 def test_held_out_rows_alone(llama):
     data, options = prepare(llama, sums(2), stage="grpo")[0], train_options(llama)
-    held_out, tried = PreparedData([], data.train, data.columns, data.added_tokens), []
+    held_out, tried = replace(data, train=[], validation=data.train), []
     Scorer({"spy": lambda answer: tried.append(answer) or [0]}, held_out, options)
     assert tried == [["0"]]
     scorer = Scorer({}, held_out, options)

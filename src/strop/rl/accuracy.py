@@ -19,7 +19,8 @@ _BRACED = reduce(lambda inner, _: rf"(?:[^{{}}]|\{{{inner}\}})*+", range(5), "[^
 # LaTeX that changes only how an answer looks.
 _SPELLINGS = [
     (re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}"), r"\1"),
-    (re.compile(r"\\[!,()\[\]]|\\left|\\right\b|\^\{?\\circ\}?|\\(?=[$%])"), ""),
+    (re.compile(r"(?<!\\)\\[()\[\]]"), "$"),
+    (re.compile(r"\\[!,]|\\left|\\right\b|\^\{?\\circ\}?|\\(?=[$%])"), ""),
     (re.compile(r"\{,\}"), ","),
     (re.compile("\N{MINUS SIGN}"), "-"),
 ]

@@ -37,11 +37,10 @@ class _SwiftFunction(partial[Any]):
 
 def built(found: Any, options: Any) -> Callable[..., Any]:
     """A class gives an instance. As in ms-swift, it gets the options if it takes `args`."""
-    reward = found.reward if isinstance(found, Registered) else found
-    if inspect.isclass(reward):
-        reward = (
-            reward(args=options) if "args" in inspect.signature(reward).parameters else reward()
-        )
+    reward: Any = found.reward if isinstance(found, Registered) else found
+    if isinstance(reward, type):
+        takes_args = "args" in inspect.signature(reward).parameters
+        reward = reward(args=options) if takes_args else reward()
     if isinstance(found, Registered) and not is_for_swift(reward):
         # Through its method, an async object is still seen to be async.
         is_async = inspect.iscoroutinefunction(type(reward).__call__)
