@@ -22,10 +22,10 @@ if "OMP_WAIT_POLICY" not in os.environ:
 
 def train(config: str | PathLike[str] | None = None, /, **options: Any) -> Run:
     """Trains a model. Keywords are the options of `strop train`, and override the YAML `config`."""
-    from strop.options import TrainOptions, parse_options
+    from strop.runs.resuming import parse_training
     from strop.training import run_training
 
-    return run_training(parse_options(TrainOptions, options, config))
+    return run_training(parse_training(options, config))
 
 
 def load(

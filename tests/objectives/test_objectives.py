@@ -1,6 +1,7 @@
 """Worked examples."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,12 @@ import torch
 
 from strop.data.sample import Sampled, make_sample
 from strop.objectives.grpo import GrpoObjective
+from strop.objectives.ppo import PpoObjective
+from strop.objectives.protocol import Totals
 from strop.options import SamplingOptions
 from strop.training.passes import run_batch
-from support import trainable_model
+from strop.training.stages.policy import add_token_advantages
+from support import train_options, trainable_model
 
 
 def sample(advantage, sampler, old=None, reference=None):
@@ -25,10 +29,12 @@ def sample(advantage, sampler, old=None, reference=None):
     return made
 
 
-def loss_and_gradient(objective, probabilities, samples):
+def loss_and_gradient(objective, probabilities, samples, values=()):
+    """Summed over the tokens, not averaged."""
     logprobs = torch.tensor(probabilities).log().requires_grad_()
-    loss, metrics = objective(logprobs, samples)
-    loss.backward()
+    readout = SimpleNamespace(logprobs=logprobs, scores=torch.tensor(values)[:, None])
+    share, metrics = objective(readout, samples, Totals.of(samples))
+    (loss := share * len(logprobs)).backward()
     return loss.item(), logprobs.grad.tolist(), metrics
 
 
@@ -56,7 +62,43 @@ def test_kl():
 
 
 def test_samples_that_are_not_run_still_count_in_the_denominator(llama):
-    model, objective = trainable_model(llama), GrpoObjective(0.2, 0, importance_cap=1)
+    model, objective = trainable_model(llama), GrpoObjective(importance_cap=1)
     active, idle = sample(1, [1e-9] * 2), sample(0, [1e-9] * 6)
-    assert run_batch(model, objective, [active], 100)["loss"] == pytest.approx(-1)
-    assert run_batch(model, objective, [active, idle], 100)["loss"] == pytest.approx(-2 / 8)
+    assert run_batch(model, objective, [active], 100).values()["loss"] == pytest.approx(-1)
+    assert run_batch(model, objective, [active, idle], 100).values()["loss"] == pytest.approx(
+        -2 / 8
+    )
+
+
+def ppo_sample(spans):
+    made = make_sample(0, list(range(spans[-1][1] + 2)), spans)
+    made.old_logprobs, made.reference_logprobs = np.array([-1.0, -2, -1]), np.array([-2.0, -2, -3])
+    made.old_values = np.array([0.5, 0.2, 0.4])
+    made.sampled = Sampled(SamplingOptions(), made.old_logprobs, np.full(3, 10**6))
+    return made
+
+
+@pytest.mark.parametrize(
+    "spans", [[(2, 5)], [(2, 3), (9, 11)]], ids=["whole", "around tool output"]
+)
+def test_ppo_advantages(spans):
+    made = ppo_sample(spans)
+    options = train_options("-", gamma=0.9, lam=0.5, whiten_advantages=False)
+    assert add_token_advantages([made], [1.0], 0.1, options) == pytest.approx(3)
+    # Rewards are -0.1, 0 and 0.8, so the surprises are -0.42, 0.16 and 0.4.
+    assert made.advantage == pytest.approx([-0.42 + 0.45 * 0.34, 0.16 + 0.45 * 0.4, 0.4])
+    assert made.returns == pytest.approx([0.233, 0.54, 0.8])
+    add_token_advantages([made], [1.0], 0.1, train_options("-"))
+    assert (made.advantage.mean(), made.advantage.std(ddof=1)) == pytest.approx((0, 1), abs=1e-6)
+
+
+def test_ppo_loss():
+    made = ppo_sample([(2, 5)])
+    made.advantage, made.returns = np.array([1.0, -1, 2]), np.array([1.0, 0, 0.4])
+    probabilities = (np.exp(made.old_logprobs) * [1.5, 1.1, 1]).tolist()
+    objective = PpoObjective(GrpoObjective(), value_weight=0.5, value_clip=0.2)
+    loss, gradient, metrics = loss_and_gradient(objective, probabilities, [made], [0.9, 0.3, 0.4])
+    # The first value may move only to 0.7, so its error is 0.3.
+    assert metrics["value_loss"].tolist() == pytest.approx([0.045, 0.045, 0])
+    assert loss == pytest.approx(-1.2 + 1.1 - 2 + 0.5 * 0.09)
+    assert gradient == pytest.approx([0, 1.1, -2])

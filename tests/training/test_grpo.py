@@ -89,7 +89,7 @@ def test_they_agree_on_smollm(tmp_path, dtype, limit):
 
 def test_the_gap_would_show_a_sampler_left_on_old_weights(llama, tmp_path, monkeypatch):
     stale = strop.load(llama, dtype="float32")
-    monkeypatch.setattr("strop.training.stages.engine_for", lambda *_: stale)
+    monkeypatch.setattr("strop.training.assembly.engine_for", lambda *_: stale)
     first, *later = column(train(llama, tmp_path), "logprob_gap")
     assert first < 1e-3 < 0.08 < min(later)
 
@@ -176,6 +176,8 @@ def test_what_a_reward_is_given(llama, tmp_path):
     seen = []
 
     def spy(**keywords):
+        if len(keywords["completions"]) != 6:  # the trial
+            return [0] * len(keywords["completions"])
         seen.append(keywords | {"step": keywords["trainer_state"].global_step})
         keywords["log_metric"]("length", 3)
         keywords["log_extra"]("note", list("abcdef"))

@@ -214,8 +214,8 @@ def test_a_run_that_failed_before_training_leaves_its_folder_free(llama, tmp_pat
 def test_a_non_finite_step_is_never_applied(llama, tmp_path, monkeypatch):
     objective, factors = SftObjective.__call__, iter([1, math.nan, 1])
 
-    def spoiled(self, logprobs, samples):
-        return objective(self, logprobs, samples)[0] * next(factors, math.inf), {}
+    def spoiled(self, *arguments):
+        return objective(self, *arguments)[0] * next(factors, math.inf), {}
 
     monkeypatch.setattr(SftObjective, "__call__", spoiled)
     run = train(llama, tmp_path / "once", max_steps=3)

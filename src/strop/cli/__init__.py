@@ -30,9 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except StropError as error:
         say(f"strop: {error}")
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         say("strop: stopped.")
-        return 130
+        return 128 + getattr(stop, "signal_number", 2)
     except BrokenPipeError:  # as in `strop data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
@@ -41,9 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: list[str]) -> None:
     call = parse_command(COMMANDS, arguments)
     if call.name == "train":
+        from strop.runs.resuming import parse_training
         from strop.training import run_training
 
-        run_training(parse_options(TrainOptions, call.options, call.config))
+        run_training(parse_training(call.options, call.config))
     else:
         from strop.cli.data import show_data
 

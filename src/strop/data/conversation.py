@@ -15,6 +15,7 @@ class Conversation:
     trains_history: bool = False  # whether the answers before that are examples too
     rejected: list[Message] | None = None  # a worse answer, in place of the final one
     desirable: bool | None = None  # a verdict on the final answer
+    target: Any = None  # a pair's margin, or the name of a class
     text: str | None = None  # a document, instead of messages
     is_raw: bool = False  # the messages are joined without the chat template
     tools: list[Tool] | None = None

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -36,8 +37,9 @@ class AddedTokens:
     written: set[int] = field(default_factory=set)  # they have loss
 
 
-# An example as it is stored: row, place, samples (int32 ids, spans, preferred) and conversation.
-Entry = tuple[int, str, list[tuple[bytes, list[tuple[int, int]], bool | None]], Conversation | None]
+StoredSample = tuple[bytes, list[tuple[int, int]], bool | None]  # int32 ids, spans, preferred
+# An example as it is stored: row, place, samples, target and conversation.
+Entry = tuple[int, str, list[StoredSample], Any, Conversation | None]
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,9 @@ class Example:
     row: int
     place: str
     samples: list[Sample]  # in RL, the prompt alone
-    conversation: Conversation  # empty, except in RL
+    conversation: Conversation  # empty, unless the model is to answer it
+    target: Any
+    entry: int  # tells it apart from all other examples, held-out ones too
 
 
 @dataclass(frozen=True)
@@ -55,17 +59,19 @@ class Dataset:
     shelf: Shelf[Entry]
     facts: np.ndarray  # FACTS, for each example in order
     limit: int
+    fingerprint: str  # of all that a run learns from
 
     def __len__(self) -> int:
         return len(self.facts)
 
     def __getitem__(self, index: int) -> Example:
-        row, place, stored, conversation = self.shelf[int(self.facts["entry"][index])]
+        entry = int(self.facts["entry"][index])
+        row, place, stored, target, conversation = self.shelf[entry]
         samples = [
             make_sample(row, np.frombuffer(ids, np.int32), spans, side)
             for ids, spans, side in stored
         ]
-        return Example(row, place, samples, conversation or Conversation([]))
+        return Example(row, place, samples, conversation or Conversation([]), target, entry)
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -84,15 +90,19 @@ class Batches:
         if options.packing:
             self._packs = _pack(data.facts["length"].tolist(), data.limit)
         self.per_epoch = math.ceil(len(self._packs) / options.batch_size)
+        self._epoch, self._order = -1, np.arange(len(self._packs))
+
+    def __getitem__(self, number: int) -> list[Example]:
+        epoch, within = divmod(number, self.per_epoch)
+        if self.options.shuffle and epoch != self._epoch:
+            random = np.random.default_rng([self.options.seed, epoch])
+            self._epoch, self._order = epoch, random.permutation(len(self._packs))
+        size = self.options.batch_size
+        packs = (self._packs[pack] for pack in self._order[within * size : (within + 1) * size])
+        return [self.data[index] for pack in packs for index in pack]
 
     def __iter__(self) -> Iterator[list[Example]]:
-        total, size = len(self._packs), self.options.batch_size
-        for epoch in count():
-            random = np.random.default_rng([self.options.seed, epoch])
-            order = random.permutation(total) if self.options.shuffle else np.arange(total)
-            for start in range(0, total, size):
-                packs = (self._packs[number] for number in order[start : start + size])
-                yield [self.data[index] for pack in packs for index in pack]
+        return map(self.__getitem__, count())
 
 
 def _pack(lengths: list[int], limit: int) -> list[list[int]]:

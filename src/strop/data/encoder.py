@@ -38,10 +38,12 @@ class Encoder:
         self._openers = tuple(marker.content for marker in markers if marker.special)
 
     def drafts(self, conversation: Conversation) -> list[Draft]:
+        if self.options.classifies:
+            return [Draft(self.whole_ids(conversation), [])]
         if conversation.text is not None:
             return [self._document(conversation.text)]
         if self.options.samples_answers:
-            return [Draft(array("i", self._prompt_ids(conversation)), [])]
+            return [Draft(array("i", self.prompt_ids(conversation)), [])]
         drafts = self._chat(conversation, conversation.messages)
         if self.options.stage == "sft":
             return drafts
@@ -51,7 +53,18 @@ class Encoder:
         sides = (True, drafts), (False, worse)
         return [draft._replace(preferred=side) for side, some in sides for draft in some]
 
-    def _prompt_ids(self, conversation: Conversation) -> list[int]:
+    def whole_ids(self, conversation: Conversation) -> TokenIds:
+        """What a score head judges: a text, a prompt, or a conversation up to its last answer."""
+        if conversation.text is not None:
+            return array("i", self.renderer.text_ids(conversation.text))
+        messages = conversation.messages
+        if messages[-1]["role"] != "assistant":
+            return array("i", self.prompt_ids(conversation))
+        (turn,) = self._turns(conversation, messages, {len(messages) - 1: True})
+        texts = [turn.prompt, turn.prompt + turn.answer]
+        return self._closed(turn, *self.renderer.pieces.encode(texts))[0]
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
         if self._is_raw(conversation):
             return self.renderer.text_ids(conversation.messages[0]["content"])
         variables = conversation.template_variables
@@ -73,7 +86,7 @@ class Encoder:
         return self._bos + text.removeprefix(self._bos)
 
     def _chat(self, conversation: Conversation, messages: list[Message]) -> list[Draft]:
-        turns = self._turns(conversation, messages)
+        turns = self._turns(conversation, messages, self._trained(conversation, messages))
         texts = [text for turn in turns for text in (turn.prompt, turn.prompt + turn.answer)]
         encoded = self.renderer.pieces.encode(texts)
         drafts: list[Draft] = []
@@ -94,8 +107,10 @@ class Encoder:
             done = ids[:end]
         return [draft for draft in drafts if draft.trained]
 
-    def _turns(self, conversation: Conversation, messages: list[Message]) -> list[_Turn]:
-        renderer, trained = self.renderer, self._trained(conversation, messages)
+    def _turns(
+        self, conversation: Conversation, messages: list[Message], trained: dict[int, bool]
+    ) -> list[_Turn]:
+        renderer = self.renderer
         if self._is_raw(conversation):
             prompt, answer = self._with_bos(messages[0]["content"]), messages[-1]["content"]
             end = (
@@ -103,7 +118,7 @@ class Encoder:
                 if conversation.is_raw
                 else renderer.answer_end.token
             )
-            last = renderer.pieces.encode([answer.rstrip()])[0][-1]
+            last = next(reversed(renderer.pieces.encode([answer.rstrip()])[0]), None)
             is_closed = last in renderer.stop_ids
             return [_Turn(prompt, answer, Terminator(last if is_closed else end, is_closed), True)]
         prepared = renderer.template.prepare(messages, conversation.tools)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from strop.data.conversation import Conversation, Message
+from strop.data.conversation import Conversation, Message, Tool
 from strop.data.dataset import AddedTokens, Entry
 from strop.data.draft import Draft
 from strop.data.encoder import Encoder
@@ -34,6 +35,8 @@ class ExampleBatch:
     facts: list[tuple[int, ...]] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     rows: int = 0
+    checksum: int = 0
+    labels: set[str] = field(default_factory=set)
     columns: dict[str, None] = field(default_factory=dict)  # as ordered sets
     unused: dict[str, None] = field(default_factory=dict)
     added_tokens: AddedTokens = field(default_factory=AddedTokens)
@@ -41,8 +44,16 @@ class ExampleBatch:
 
 
 class ExampleMaker:
-    def __init__(self, renderer: Renderer, options: DataOptions) -> None:
+    def __init__(
+        self,
+        renderer: Renderer,
+        options: DataOptions,
+        tools: list[Tool] | None,
+        keeps_prompts: bool,
+    ) -> None:
+        """`tools` are offered in every row. `keeps_prompts` also keeps rows as RL reads them."""
         self.renderer, self.options = renderer, options
+        self.tools, self.keeps_prompts = tools, keeps_prompts
         self.encoder = Encoder(renderer, options)
         self._added_ids = frozenset(renderer.tokenizer.added_tokens_decoder)
         room = renderer.context_length - options.samples_answers  # a prompt needs a token after it
@@ -55,18 +66,28 @@ class ExampleMaker:
             try:
                 if row.flaw:
                     raise StropError(row.flaw)
-                conversation = read_conversation(row.cells, batch.spelling, self.options.stage)
-                conversation.row, conversation.place = number, row.place
-                self._add(conversation, batch.origin, made)
+                conversation = asked = self._read(number, row, batch.spelling, self.options.task)
+                if self.keeps_prompts and not self.options.samples_answers:
+                    asked = self._read(number, row, batch.spelling, "grpo")
+                kept = asked if self.keeps_prompts or self.options.samples_answers else None
+                self._add(conversation, kept, batch.origin, made)
             except (StropError, RecursionError) as error:
                 cause = str(error) if isinstance(error, StropError) else "too deeply nested."
                 made.problems.append(Problem(number, row.place, "skipped", MALFORMED, cause))
         return made
 
-    def _add(self, conversation: Conversation, origin: int, made: ExampleBatch) -> None:
+    def _read(self, number: int, row: Row, spelling: Spelling, task: str) -> Conversation:
+        conversation = read_conversation(row.cells, spelling, task)
+        conversation.row, conversation.place = number, row.place
+        conversation.tools = self.tools or conversation.tools
+        return conversation
+
+    def _add(
+        self, conversation: Conversation, kept: Conversation | None, origin: int, made: ExampleBatch
+    ) -> None:
         row, place = conversation.row, conversation.place
         made.unused |= dict.fromkeys(conversation.unused)
-        made.columns |= dict.fromkeys(conversation.cells)
+        made.columns |= dict.fromkeys(kept.cells if kept else ())
         if self.options.stage == "sft" and conversation.desirable is False:
             cause = "its label says that the answer is bad. Stage kto can learn from it."
             made.problems.append(Problem(row, place, "dropped", "labelled false", cause))
@@ -80,7 +101,8 @@ class ExampleMaker:
                 cause += " Truncating it leaves no answer to train on."
             made.problems.append(Problem(row, place, action, f"over {self.limit:,} tokens", cause))
         keys = _prompt_keys(conversation)
-        kept = conversation if self.options.samples_answers else None
+        if self.options.classifies and examples:
+            made.labels.add(conversation.target)
         for drafts in examples:
             samples, tokens, loss_tokens = [], 0, 0
             for draft in drafts:
@@ -91,18 +113,23 @@ class ExampleMaker:
                 for start, end in trained:
                     loss_tokens += end - start
                     made.added_tokens.written |= self._added_ids.intersection(ids[start:end])
-            made.entries.append(wrap((row, place, samples, kept)))
+            made.entries.append(wrap((row, place, samples, conversation.target, kept)))
+            made.checksum = zlib.crc32(
+                repr((conversation.target, [s[1:] for s in samples])).encode()
+                + b"".join(s[0] for s in samples),
+                made.checksum,
+            )
             made.facts.append((0, origin, _longest(drafts), tokens, loss_tokens, *keys))
 
     def _shorten(
         self, conversation: Conversation, drafts: list[Draft]
     ) -> tuple[str, list[list[Draft]]]:
         """What is done to a long row, and the examples that are left of it."""
-        if conversation.text is not None:
+        if conversation.text is not None and not self.options.classifies:
             return "split", [[part] for part in split(drafts[0], self.limit, self.encoder.adds_bos)]
         if self.options.truncation_strategy != "drop":
             cut = truncate(drafts, self.limit, self.options, self.renderer.tokenizer.bos_token_id)
-            cut = [draft for draft in cut if draft.trains_an_answer or self.options.samples_answers]
+            cut = [draft for draft in cut if draft.trains_an_answer or not drafts[-1].spans]
             if {draft.preferred for draft in cut} == {draft.preferred for draft in drafts}:
                 return "truncated", [cut]
         return "dropped", []

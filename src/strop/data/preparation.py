@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from strop.console import say
+from strop.data.conversation import Tool
 from strop.data.dataset import FACTS, AddedTokens, Dataset, Entry
 from strop.data.examples import ExampleMaker, RowBatch
 from strop.data.layouts.columns import missing_column, plain
@@ -36,6 +38,7 @@ class PreparedData:
     validation: Dataset
     columns: list[str]  # of all rows
     added_tokens: AddedTokens
+    labels: list[str]  # a classifier's
 
 
 class Preparation:
@@ -53,11 +56,14 @@ class Preparation:
         self.problems = Problems()
         self._shelf = Shelf[Entry]()
         self._rows, self._added_tokens = 0, AddedTokens()
+        self._digest, self._labels = hashlib.blake2b(digest_size=16), set[str]()
         self._columns: dict[str, None] = {}
         self._unused: dict[str, None] = {}
 
-    def run(self, renderer: Renderer) -> PreparedData:
-        options, maker = self.options, ExampleMaker(renderer, self.options)
+    def run(
+        self, renderer: Renderer, tools: list[Tool] | None = None, keeps_prompts: bool = False
+    ) -> PreparedData:
+        options, maker = self.options, ExampleMaker(renderer, self.options, tools, keeps_prompts)
         train, repeats = self._make(self.origins, maker)
         held_out, _ = self._make(self.held_out_origins, maker)
         self._report(renderer)
@@ -74,8 +80,16 @@ class Preparation:
             counts = np.bincount(mixed["origin"], minlength=len(self.origins))
             shares = (f"{n:,} of {o.name}" for n, o in zip(counts, self.origins, strict=True))
             say(f"An epoch has these rows: {', '.join(shares)}")
-        datasets = (Dataset(self._shelf, facts, maker.limit) for facts in (mixed, held_out))
-        return PreparedData(next(datasets), next(datasets), list(self._columns), self._added_tokens)
+        self._digest.update(mixed["entry"].tobytes())
+        numbered = all(label.lstrip("-").isdecimal() for label in self._labels)
+        labels = sorted(self._labels, key=int if numbered else str)
+        datasets = (
+            Dataset(self._shelf, facts, maker.limit, self._digest.hexdigest())
+            for facts in (mixed, held_out)
+        )
+        return PreparedData(
+            next(datasets), next(datasets), list(self._columns), self._added_tokens, labels
+        )
 
     def _make(self, origins: list[Origin], maker: ExampleMaker) -> tuple[np.ndarray, list[float]]:
         """The examples' facts, and how many times over each dataset was asked for."""
@@ -94,6 +108,8 @@ class Preparation:
                 facts[-1]["entry"] = np.arange(len(made.facts)) + len(self._shelf)
                 self._shelf.extend(made.entries)
                 self._rows += made.rows
+                self._digest.update(made.checksum.to_bytes(4))
+                self._labels |= made.labels
                 self._columns |= made.columns
                 self._unused |= made.unused
                 self._added_tokens.read |= made.added_tokens.read

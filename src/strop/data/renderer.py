@@ -39,6 +39,7 @@ class Renderer:
         if isinstance(options, DataOptions):  # only training can give a new token meaning
             self._add_tokens(options.add_tokens, [*control_tokens, *options.add_special_tokens])
         saved = source.settings()
+        self.labels: list[str] = saved.get("labels", [])  # a classifier's
         self.template = ChatTemplate(
             self.tokenizer,
             saved.get("system") if options.system is None else options.system,
@@ -85,7 +86,7 @@ class Renderer:
             "format_version": FORMAT_VERSION,
             "system": self.template.system,
             "chat_template_kwargs": self.template.variables,
-        }
+        } | ({"labels": self.labels} if self.labels else {})
         (folder / SETTINGS).write_text(json.dumps(settings, indent=2, default=str))
 
     def _add_tokens(self, ordinary: list[str], special: list[str]) -> None:

@@ -25,10 +25,17 @@ class Sample:
     token_ids: np.ndarray  # [length] int32
     weights: np.ndarray  # [length] float32: the loss weight of predicting that token
     preferred: bool | None = None  # a chosen or desirable answer, or the opposite
-    advantage: float = 0.0
+    group: int | None = None  # samples of one group stay in one micro-batch
+    is_scored: bool = False  # its last token only marks where the score is read
+    target: float = 0.0  # a pair's margin, or the number of a class
+    reference_total: float = 0.0  # the reference's log-prob of all loss tokens
+    advantage: float | np.ndarray = 0.0  # in PPO, [loss tokens]
     sampled: Sampled | None = None
-    reference_logprobs: np.ndarray | None = None  # [loss tokens]
-    old_logprobs: np.ndarray | None = None  # [loss tokens] before the first update on this sample
+    # These are [loss tokens]. Old means from before the first update on this sample.
+    reference_logprobs: np.ndarray | None = None
+    old_logprobs: np.ndarray | None = None
+    old_values: np.ndarray | None = None
+    returns: np.ndarray | None = None
 
     @property
     def loss_indices(self) -> np.ndarray:
@@ -60,3 +67,10 @@ def make_sample(
     for start, end in trained:
         weights[start:end] = 1
     return Sample(row, np.array(token_ids, np.int32), weights, preferred)
+
+
+def scored_sample(row: int, token_ids: Sequence[int] | np.ndarray) -> Sample:
+    """A sample whose readout is that of its text's last token."""
+    sample = make_sample(row, np.append(token_ids, 0), [(len(token_ids), len(token_ids) + 1)])
+    sample.is_scored = True
+    return sample

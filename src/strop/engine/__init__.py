@@ -10,7 +10,7 @@ from strop.model import Model, load_model
 from strop.options import EngineOptions
 from strop.runs.source import locate
 
-__all__ = ["Completion", "Delta", "Engine", "Request", "engine_for", "load_engine"]
+__all__ = ["BuiltinEngine", "Completion", "Delta", "Engine", "Request", "engine_for", "load_engine"]
 
 
 def load_engine(options: EngineOptions) -> Engine:

@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -26,6 +27,28 @@ class Delta:
     sample: int
     text: str
     completion: Completion | None  # set on the last delta
+
+
+class Session:
+    """For callers whose next request follows from an earlier completion."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self.sequences: list[Sequence] = []
+
+    def submit(self, requests: list[Request]) -> list[list[Sequence]]:
+        """Each sequence gets its `completion` in a later `step`."""
+        groups = self._engine._sequences(requests, streams_text=False)
+        self.sequences += [sequence for group in groups for sequence in group]
+        with self._engine._lock:
+            self._engine._require_awake()
+            self._engine._start(groups)
+        return groups
+
+    def step(self) -> None:
+        with self._engine._lock:
+            self._engine._require_awake()
+            self._engine._step()
 
 
 class Engine(ABC):
@@ -51,6 +74,16 @@ class Engine(ABC):
         for _ in self._run(groups):
             pass
         return [[s.completion for s in group if s.completion] for group in groups]
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """Leaving it cancels what has not finished."""
+        session = Session(self)
+        try:
+            yield session
+        finally:
+            with self._lock:
+                self._cancel({s for s in session.sequences if not s.completion})
 
     @abstractmethod
     def update_weights(self) -> None:

@@ -1,29 +1,38 @@
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from strop.data.sample import Sample
-from strop.objectives.protocol import per_token, total_weight
+from strop.model import Readout
+from strop.objectives.protocol import Metrics, Objective, Totals, per_sample, per_token
 
 
 @dataclass(frozen=True)
-class GrpoObjective:
-    """A clipped policy gradient, averaged over all completion tokens of the batch."""
+class GrpoObjective(Objective):
+    """A clipped policy gradient."""
 
-    epsilon: float
-    beta: float
-    importance_cap: float
+    epsilon: float = 0.2
+    epsilon_high: float = 0.2
+    beta: float = 0.0
+    importance_cap: float = 2.0
+    loss_type: str = "dapo"
+    max_completion_length: int = 1
 
-    def denominator(self, batch: list[Sample]) -> float:
-        return total_weight(batch)
+    @property
+    def unit(self) -> Literal["tokens", "samples"]:
+        return "tokens" if self.loss_type in ("dapo", "cispo") else "samples"
 
     def has_gradient(self, sample: Sample) -> bool:
-        return sample.advantage != 0 or self.beta != 0
+        return bool(np.any(sample.advantage)) or self.beta != 0
 
-    def __call__(self, logprobs: Tensor, samples: list[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
-        weights = per_token((s.loss_weights for s in samples), logprobs)
+    def __call__(
+        self, readout: Readout, samples: list[Sample], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
+        logprobs = readout.logprobs
+        lengths = torch.tensor([len(s.loss_indices) for s in samples], device=logprobs.device)
         advantages = per_token(
             (np.full(len(s.loss_indices), s.advantage) for s in samples), logprobs
         )
@@ -32,16 +41,28 @@ class GrpoObjective:
         if samples[0].old_logprobs is not None:
             old = per_token((s.old_logprobs for s in samples), logprobs)
 
-        ratio = (logprobs - old).exp()
-        clipped = ratio.clamp(1 - self.epsilon, 1 + self.epsilon)
-        importance = (old - sampler).exp().clamp(max=self.importance_cap)
-        losses = -importance * torch.minimum(ratio * advantages, clipped * advantages)
-        metrics = {
-            "logprob_gap": (old - sampler).abs(),
-            "clip_fraction": (clipped * advantages < ratio * advantages).float(),
-        }
+        log_ratio = logprobs - old
+        if self.loss_type == "gspo":
+            log_ratio = (per_sample(log_ratio, samples) / lengths).repeat_interleave(lengths)
+        ratio = log_ratio.exp()
+        if self.loss_type == "cispo":
+            gains = ratio.detach().clamp(max=self.epsilon_high) * advantages * logprobs
+            is_clipped = ratio > self.epsilon_high
+        else:
+            clipped = ratio.clamp(1 - self.epsilon, 1 + self.epsilon_high) * advantages
+            gains, is_clipped = (
+                torch.minimum(ratio * advantages, clipped),
+                clipped < ratio * advantages,
+            )
+        losses = -(old - sampler).exp().clamp(max=self.importance_cap) * gains
+        metrics = {"logprob_gap": (old - sampler).abs(), "clip_fraction": is_clipped}
         if self.beta:
             reference = per_token((s.reference_logprobs for s in samples), logprobs)
             metrics["kl"] = torch.expm1(reference - logprobs) - (reference - logprobs)
             losses = losses + self.beta * metrics["kl"]
-        return (weights * losses).sum(), metrics
+
+        losses = losses * per_token((s.loss_weights for s in samples), logprobs)
+        if self.unit == "tokens":
+            return losses.sum() / totals.tokens, metrics
+        divisors = self.max_completion_length if self.loss_type == "dr_grpo" else lengths
+        return (per_sample(losses, samples) / divisors).sum() / totals.samples, metrics

@@ -1,31 +1,73 @@
 from collections.abc import Iterable
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from strop.data.sample import Sample
+from strop.model import Readout
+
+Metrics = dict[str, Tensor]  # a value for each token, answer or pair; the loop takes their mean
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The sizes of a whole batch. Samples that are not run count too."""
+
+    tokens: float
+    preferred_tokens: float
+    samples: int
+    groups: int
+    answers: int
+
+    @staticmethod
+    def of(batch: list[Sample]) -> "Totals":
+        weights = [float(sample.weights.sum(dtype=np.float64)) for sample in batch]
+        preferred = sum(w for w, sample in zip(weights, batch, strict=True) if sample.preferred)
+        groups, answers = {s.group for s in batch}, {(s.group, s.preferred) for s in batch}
+        return Totals(sum(weights), preferred, len(batch), len(groups), len(answers))
 
 
 class Objective(Protocol):
-    """Returns sums, never means. The loop divides once, by a number that it takes from the whole
-    batch, so the update can't depend on how the batch is split.
-    """
+    """Divides by totals of the whole batch, so the update can't depend on how that is split."""
 
-    def denominator(self, batch: list[Sample]) -> float: ...
+    @property
+    def unit(self) -> Literal["tokens", "samples", "groups", "answers"]:
+        """What the loss is a mean over."""
 
     def has_gradient(self, sample: Sample) -> bool:
-        """If not, the sample is not run. It still counts in the denominator."""
+        """If not, the sample is not run."""
+        return True
 
-    def __call__(self, logprobs: Tensor, samples: list[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
-        """The summed loss, and metrics per token. `logprobs` is [loss tokens], sample by sample."""
-
-
-def total_weight(batch: list[Sample]) -> float:
-    return float(sum(sample.weights.sum(dtype=np.float64) for sample in batch))
+    def __call__(
+        self, readout: Readout, samples: list[Sample], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
+        """These samples' share of the batch's loss. A group's samples always come together."""
 
 
 def per_token(values: Iterable[np.ndarray | None], like: Tensor) -> Tensor:
-    """Joins one array per sample into a tensor that lines up with the log-probs."""
+    """Joins one array per sample into a tensor that lines up with the readout."""
     return torch.from_numpy(np.concatenate(list(values))).to(like)  # type: ignore[arg-type]
+
+
+def per_sample(values: Tensor, samples: list[Sample]) -> Tensor:
+    """Sums each sample's loss tokens."""
+    parts = values.split([len(sample.loss_indices) for sample in samples])
+    return torch.stack([part.sum() for part in parts])
+
+
+class Answers:
+    """The answers that samples hold. One has several samples where a template rewrites turns."""
+
+    def __init__(self, samples: list[Sample], like: Tensor) -> None:
+        keys = sorted({(sample.group, not sample.preferred) for sample in samples})
+        members = [[(s.group, not s.preferred) == key for s in samples] for key in keys]
+        self._members = torch.tensor(members).to(like)
+        self.is_preferred = torch.tensor([not worse for _, worse in keys], device=like.device)
+        self.lengths = self.total([len(sample.loss_indices) for sample in samples])
+
+    def total(self, values: Tensor | list[float]) -> Tensor:
+        """From a value for each sample to one for each answer, with a pair's chosen one first."""
+        return (self._members * torch.as_tensor(values).to(self._members)).sum(1)

@@ -1,18 +1,23 @@
+from dataclasses import dataclass
+from typing import Literal
+
 from torch import Tensor
 
 from strop.data.sample import Sample
-from strop.objectives.protocol import per_token, total_weight
+from strop.model import Readout
+from strop.objectives.protocol import Metrics, Objective, Totals, per_token
 
 
-class SftObjective:
+@dataclass(frozen=True)
+class SftObjective(Objective):
     """The mean negative log-likelihood of the batch's loss tokens."""
 
-    def denominator(self, batch: list[Sample]) -> float:
-        return total_weight(batch)
+    with_accuracy: bool = False  # it costs a second pass through the head
+    unit: Literal["tokens"] = "tokens"
 
-    def has_gradient(self, sample: Sample) -> bool:
-        return True
-
-    def __call__(self, logprobs: Tensor, samples: list[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
-        weights = per_token((sample.loss_weights for sample in samples), logprobs)
-        return -(weights * logprobs).sum(), {}
+    def __call__(
+        self, readout: Readout, samples: list[Sample], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
+        weights = per_token((sample.loss_weights for sample in samples), readout.logprobs)
+        metrics = {"token_accuracy": readout.is_likeliest} if self.with_accuracy else {}
+        return -(weights * readout.logprobs).sum() / totals.tokens, metrics

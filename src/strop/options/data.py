@@ -111,3 +111,8 @@ class DataOptions(TokenizerOptions):
     def gives_scores(self) -> bool:
         """Whether the model judges whole texts, instead of writing them."""
         return self.classifies or self.stage == "rm"
+
+    @property
+    def task(self) -> str:
+        """The stage, with classification as one of its own."""
+        return "classes" if self.classifies else self.stage

@@ -1,6 +1,12 @@
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from strop.data.conversation import Message
+
+if TYPE_CHECKING:
+    from strop.engine import Completion
 
 
 @dataclass
@@ -16,3 +22,13 @@ class Episode:
     spans: list[tuple[int, int]] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
+
+    def add_turn(self, completion: Completion) -> None:
+        """`token_ids` already ends with it."""
+        self.text, self.finish_reason = completion.text, completion.finish_reason
+        self.spans.append((len(self.token_ids) - len(completion.token_ids), len(self.token_ids)))
+        self.logprobs += completion.logprobs
+        self.kept += completion.kept
+
+    def add_messages(self, messages: list[Message]) -> None:
+        self.messages = [*(self.messages or []), *messages]

@@ -1,70 +1,99 @@
-"""Prompts -> completions -> rewards -> Samples. The ids that were sampled are those trained on."""
+"""Prompts -> episodes -> rewards -> Samples. The ids that were sampled are those trained on."""
 
 import time
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from strop.data.conversation import Conversation
 from strop.data.dataset import Example
 from strop.data.sample import Sample, Sampled, make_sample
 from strop.engine import Completion, Engine, Request
 from strop.options import SamplingOptions
-from strop.rl.advantages import group_advantages
-from strop.rl.scoring import Scorer
+from strop.rl.episode import Episode
+from strop.rl.playing import Player
+from strop.rl.scoring import Scorer, Scores
+
+
+@dataclass(frozen=True)
+class Rollout:
+    sample: Sample
+    reward: float | None
+    is_cut_off: bool
+    record: dict[str, Any]  # for the run folder
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    samples: list[Sample]
-    records: list[dict[str, Any]]  # one per completion, for the run folder
+    groups: list[list[Rollout]]  # one for each prompt
     metrics: dict[str, Any]
 
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        return [rollout.record for group in self.groups for rollout in group]
 
-def collect(
-    engine: Engine, scorer: Scorer, examples: list[Example], options: SamplingOptions
-) -> Rollouts:
-    started = time.perf_counter()
-    requests = [Request(example.samples[0].token_ids.tolist(), options) for example in examples]
-    engine.wake()
-    groups = engine.complete(requests)
-    engine.sleep()
-    seconds = time.perf_counter() - started
-    scores = scorer.score([example.conversation for example in examples], groups)
 
-    samples: list[Sample] = []
-    records: list[dict[str, Any]] = []
-    for example, request, group in zip(examples, requests, groups, strict=True):
-        row = example.conversation
-        advantages = group_advantages(scores.totals[len(records) : len(records) + len(group)])
-        for number, (completion, advantage) in enumerate(zip(group, advantages, strict=True)):
-            index = len(records)
-            if advantage is not None:
-                samples.append(_sample(row.row, request, completion, advantage))
-            extras = {n: v[index] for n, v in scores.extra_columns.items() if index < len(v)}
-            record = {
-                "row": row.row,
-                "sample": number,
-                "prompt": row.written_prompt,
-                "completion": completion.text,
-                "finish_reason": completion.finish_reason,
-                "reward": scores.totals[index],
-                "rewards": {name: values[index] for name, values in scores.by_function.items()},
-                "advantage": advantage,
-            }
-            records.append(record | ({"extra": extras} if extras else {}))
-    metrics = scores.means() | {
-        "unscored": scores.totals.count(None),
-        "completion_tokens": sum(len(c.token_ids) for group in groups for c in group),
-        "rollout_seconds": seconds,
+@dataclass(frozen=True)
+class Collector:
+    engine: Engine
+    scorer: Scorer
+    player: Player | None = None
+
+    def __call__(self, examples: list[Example], options: SamplingOptions) -> Rollouts:
+        started, rows = time.perf_counter(), [example.conversation for example in examples]
+        requests = [Request(example.samples[0].token_ids.tolist(), options) for example in examples]
+        self.engine.wake()
+        if self.player:
+            groups = self.player.play(rows, requests)
+        else:
+            groups = [list(map(_one_turn, group)) for group in self.engine.complete(requests)]
+        self.engine.sleep()
+        seconds = time.perf_counter() - started
+
+        scores, rollouts, index = self.scorer.score(rows, groups), [], 0
+        for row, request, group in zip(rows, requests, groups, strict=True):
+            rollouts.append(
+                [_rollout(row, request, e, n, scores, index + n) for n, e in enumerate(group)]
+            )
+            index += len(group)
+        episodes = [episode for group in groups for episode in group]
+        logprobs = [logprob for episode in episodes for logprob in episode.logprobs]
+        metrics = scores.means() | {
+            "unscored": scores.totals.count(None),
+            "completion_tokens": len(logprobs),
+            "cut_off_fraction": fmean(episode.finish_reason == "length" for episode in episodes),
+            "rollout_seconds": seconds,
+        }
+        metrics |= {"entropy": -fmean(logprobs)} if options.temperature else {}
+        metrics |= {"turns": fmean(len(e.spans) for e in episodes)} if self.player else {}
+        return Rollouts(rollouts, metrics)
+
+
+def _one_turn(completion: Completion) -> Episode:
+    episode = Episode(token_ids=completion.token_ids)
+    episode.add_turn(completion)
+    return episode
+
+
+def _rollout(
+    row: Conversation, request: Request, episode: Episode, number: int, scores: Scores, index: int
+) -> Rollout:
+    """`number` counts within the group, and `index` within the scores."""
+    spans = [(len(request.prompt_ids) + a, len(request.prompt_ids) + b) for a, b in episode.spans]
+    sample = make_sample(row.row, request.prompt_ids + episode.token_ids, spans)
+    drawn = np.array(episode.logprobs, np.float32), np.array(episode.kept)
+    sample.sampled = Sampled(request.options, *drawn)
+    record = {
+        "row": row.row,
+        "sample": number,
+        "prompt": row.written_prompt,
+        "completion": episode.text,
+        "finish_reason": episode.finish_reason,
+        "reward": scores.totals[index],
+        "rewards": {name: values[index] for name, values in scores.by_function.items()},
     }
-    return Rollouts(samples, records, metrics)
-
-
-def _sample(row: int, request: Request, completion: Completion, advantage: float) -> Sample:
-    token_ids = request.prompt_ids + completion.token_ids
-    sample = make_sample(row, token_ids, [(len(request.prompt_ids), len(token_ids))])
-    logprobs = np.array(completion.logprobs, np.float32)
-    sample.sampled = Sampled(request.options, logprobs, np.array(completion.kept))
-    sample.advantage = advantage
-    return sample
+    extras = {name: v[index] for name, v in scores.extra_columns.items() if index < len(v)}
+    record |= {k: v for k, v in {"messages": episode.messages, "extra": extras}.items() if v}
+    return Rollout(sample, scores.totals[index], episode.finish_reason == "length", record)

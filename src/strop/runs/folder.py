@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from safetensors import SafetensorError
 
-from strop.errors import StropError
+from strop.errors import StropError, first_line
 
 FORMAT_VERSION = 1
 CONFIG, STATUS, PROBLEMS, FINAL = "config.yaml", "status.json", "problems.jsonl", "final"
+CHECKPOINTS, CURVES = "checkpoints", "curves.png"
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 COMPLETIONS, VALIDATION_COMPLETIONS = "completions.jsonl", "validation_completions.jsonl"
 _LOGS = PROBLEMS, METRICS, VALIDATION, COMPLETIONS, VALIDATION_COMPLETIONS
@@ -59,7 +62,7 @@ class Run:
 class RunWriter:
     """Claims a folder for one job, and records how the job ends when used in `with`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, resumes: bool = False) -> None:
         self.path = path
         self._status: Record = {
             "format_version": FORMAT_VERSION,
@@ -68,6 +71,9 @@ class RunWriter:
             "pid": os.getpid(),
             "started": time.time(),
         }
+        if resumes:
+            self.update_status(step=_last_step(path))
+            return
         check_free(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -106,19 +112,54 @@ class RunWriter:
             with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(chain([first], lines))
 
+    def log_sizes(self) -> dict[str, int]:
+        return {name: path.stat().st_size for name in _LOGS if (path := self.path / name).exists()}
+
+    def cut_logs(self, sizes: Mapping[str, int]) -> None:
+        """Drops what was logged after a checkpoint. The resumed run logs it again."""
+        for name, size in self.log_sizes().items():
+            os.truncate(self.path / name, min(size, sizes.get(name, 0)))
+
     @contextmanager
     def publishing(self, name: str) -> Iterator[Path]:
         """A path to write a file or folder to. It appears under `name` only once it is whole."""
-        draft = self.path / f".{name}.partial"
-        yield draft
-        draft.replace(self.path / name)
+        target = self.path / name
+        draft, former = (target.with_name(f".{target.name}.{end}") for end in ("partial", "former"))
+        try:
+            target.parent.mkdir(exist_ok=True)
+            shutil.rmtree(draft, ignore_errors=True)  # left by a job that was killed
+            yield draft
+            for path in draft.rglob("*") if draft.is_dir() else ():
+                if path.is_file():
+                    with path.open("rb+") as file:
+                        os.fsync(file.fileno())
+            if target.is_dir():
+                shutil.rmtree(former, ignore_errors=True)
+                target.replace(former)
+            draft.replace(target)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise StropError(f"Can't write {target}: {first_line(error)}") from error
+        shutil.rmtree(former, ignore_errors=True)
 
 
 def check_free(path: Path) -> None:
     """Refuses a folder in which a run would overwrite something."""
-    taken = [name for name in (STATUS, CONFIG, FINAL, *_LOGS) if (path / name).exists()]
+    taken = [
+        name
+        for name in (STATUS, CONFIG, FINAL, CHECKPOINTS, CURVES, *_LOGS)
+        if (path / name).exists()
+    ]
     if taken and not _ended_before_training(path):
-        raise StropError(f"{path} already holds {taken[0]}. Choose another output_dir.")
+        advice = ", or go on with resume" if STATUS in taken else ""
+        raise StropError(f"{path} already holds {taken[0]}. Choose another output_dir{advice}.")
+
+
+def _last_step(path: Path) -> int:
+    try:
+        return int(Run(path).status["step"])
+    except (OSError, ValueError, KeyError):
+        return 0
 
 
 def _ended_before_training(path: Path) -> bool:

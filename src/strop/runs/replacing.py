@@ -21,6 +21,10 @@ def check_replaceable(folder: Path, inputs: Iterable[Path]) -> None:
     for path in (Path.cwd(), *inputs):
         if path.exists() and path.resolve().is_relative_to(folder.resolve()):
             raise StropError(f"Can't move {folder} aside: this run needs {path}, which is in it.")
+    check_not_running(folder)
+
+
+def check_not_running(folder: Path) -> None:
     if _is_running(folder):
         raise StropError(f"The run in {folder} is still going. Choose another output_dir.")
 

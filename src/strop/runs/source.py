@@ -87,7 +87,7 @@ def _folder_or_hub_name(model: str) -> str:
     path = Path(model)
     if (path / STATUS).exists():
         if not (path / FINAL).is_dir():
-            raise StropError(f"The run {model} has no final model: it has not finished.")
+            raise StropError(f"The run {model} has not finished. Name one of its checkpoints.")
         path /= FINAL
     if path.is_dir():
         if not any((path / name).exists() for name in ("config.json", "adapter_config.json")):

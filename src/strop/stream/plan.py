@@ -1,5 +1,6 @@
 """Cuts a batch into micro-batches without computing a shared prefix twice."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -27,50 +28,72 @@ class Trunk:
 Plan = list[Stream | Trunk]
 
 
+class _Bundle:
+    """Samples that stay in one micro-batch: a group, or a sample that is in none."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        self.samples = ordered = in_tree_order(samples)
+        self.stem = ordered[0].inputs[: common_length(ordered[0].inputs, ordered[-1].inputs)]
+        self.tokens = distinct_tokens(ordered)
+        self.longest = max(len(sample.inputs) for sample in samples)
+        self.first_loss = min(int(sample.loss_indices[0]) for sample in samples)
+
+
 def plan_micro_batches(samples: list[Sample], budget: int, share_prefixes: bool = True) -> Plan:
-    """Each micro-batch has at most `budget` tokens, unless it is a single sample or a trunk."""
+    """Each micro-batch has at most `budget` tokens, unless it is one sample, group or trunk."""
+    groups: dict[object, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        groups[sample if sample.group is None else sample.group].append(sample)
+    bundles = [_Bundle(group) for group in groups.values()]
     if share_prefixes:
-        return _plan(in_tree_order(samples), budget, start=0) if samples else []
+        bundles.sort(key=lambda bundle: bundle.stem.tobytes())
+        return _plan(bundles, budget, start=0) if bundles else []
     batches: list[list[Sample]] = []
-    for sample in sorted(samples, key=lambda sample: -len(sample.inputs)):
-        if not batches or (len(batches[-1]) + 1) * len(batches[-1][0].inputs) > budget:
+    width = 0
+    for bundle in sorted(bundles, key=lambda bundle: -bundle.longest):
+        if not batches or (len(batches[-1]) + len(bundle.samples)) * width > budget:
             batches.append([])
-        batches[-1].append(sample)
+            width = bundle.longest
+        batches[-1] += bundle.samples
     return [build_stream(batch) for batch in batches]
 
 
-def _plan(samples: list[Sample], budget: int, start: int) -> Plan:
+def _plan(bundles: list[_Bundle], budget: int, start: int) -> Plan:
     plan: Plan = []
-    pending: list[Sample] = []
+    pending: list[_Bundle] = []
     pending_tokens = 0
-    for family in _families(samples, start):
-        tokens = distinct_tokens(family) - start
+    for family in _families(bundles, start):
+        tokens = sum(bundle.tokens for bundle in family) - start
+        tokens -= sum(common_length(a.stem, b.stem) for a, b in pairwise(family))
         if len(family) > 1 and tokens > budget:
             end = min(_trunk_end(*pair) for pair in pairwise(family))
             plan.append(
-                Trunk(prefix_stream(family[0].inputs[:end], start), _plan(family, budget, end))
+                Trunk(prefix_stream(family[0].stem[:end], start), _plan(family, budget, end))
             )
             continue
-        shared = common_length(pending[-1].inputs, family[0].inputs) - start if pending else 0
+        shared = common_length(pending[-1].stem, family[0].stem) - start if pending else 0
         if pending and pending_tokens + tokens - shared > budget:
-            plan.append(build_stream(pending, start))
+            plan.append(_stream(pending, start))
             pending, pending_tokens, shared = [], 0, 0
         pending += family
         pending_tokens += tokens - shared
-    return [*plan, build_stream(pending, start)] if pending else plan
+    return [*plan, _stream(pending, start)] if pending else plan
 
 
-def _families(samples: list[Sample], start: int) -> list[list[Sample]]:
+def _stream(bundles: list[_Bundle], start: int) -> Stream:
+    return build_stream([sample for bundle in bundles for sample in bundle.samples], start)
+
+
+def _families(bundles: list[_Bundle], start: int) -> list[list[_Bundle]]:
     """Runs of neighbours that could share a trunk."""
-    families = [samples[:1]]
-    for previous, sample in pairwise(samples):
-        if _trunk_end(previous, sample) - start < SHORTEST_TRUNK:
+    families = [bundles[:1]]
+    for previous, bundle in pairwise(bundles):
+        if _trunk_end(previous, bundle) - start < SHORTEST_TRUNK:
             families.append([])
-        families[-1].append(sample)
+        families[-1].append(bundle)
     return families
 
 
-def _trunk_end(first: Sample, second: Sample) -> int:
+def _trunk_end(first: _Bundle, second: _Bundle) -> int:
     """A trunk has no loss of its own, so it ends before any token that predicts a loss token."""
-    first_loss = min(first.loss_indices[0], second.loss_indices[0])
-    return min(common_length(first.inputs, second.inputs), int(first_loss) - 1)
+    return min(common_length(first.stem, second.stem), first.first_loss - 1, second.first_loss - 1)

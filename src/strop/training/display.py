@@ -4,13 +4,15 @@ import re
 import time
 from collections import deque
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from strop.console import say
-from strop.training.stages import Batch
+from strop.runs.folder import VALIDATION, VALIDATION_COMPLETIONS, Run
+from strop.training.validation import Report
 
 SECONDS_BETWEEN_LINES = 5
 SHOWN_ANSWERS = 4
@@ -27,7 +29,7 @@ class Display:
         self.task = self.bar.add_task("starting", total=steps)
         self.recent: deque[dict[str, Any]] = deque(maxlen=20)
         self.last_line = -float("inf")
-        self.before: Batch | None = None
+        self.before: Report | None = None
         self.any_gradient = False
 
     def __enter__(self) -> "Display":
@@ -38,6 +40,14 @@ class Display:
     def __exit__(self, *_: object) -> None:
         if not self.bar.disable:
             self.bar.stop()
+
+    def recall(self, folder: Path) -> None:
+        """A resumed run still compares its end with its start."""
+        run = Run(folder)
+        if scores := run.read_log(VALIDATION):
+            answers = run.read_log(VALIDATION_COMPLETIONS)
+            self.before = Report(scores[0], [answer for answer in answers if not answer["step"]])
+        self.any_gradient = any(step["grad_norm"] for step in run.metrics[:STEPS_WITHOUT_SIGNAL])
 
     def show_step(self, metrics: dict[str, Any]) -> None:
         self.recent.append(metrics)
@@ -54,13 +64,19 @@ class Display:
             self.last_line = time.monotonic()
             say(line)
         self.any_gradient |= metrics["grad_norm"] != 0
-        if not self.any_gradient and step == min(STEPS_WITHOUT_SIGNAL, self.steps):
+        if (
+            "reward" in metrics
+            and not self.any_gradient
+            and step == min(STEPS_WITHOUT_SIGNAL, self.steps)
+        ):
             say("Nothing has been learnt so far: no prompt's completions differed in reward.")
 
-    def show_validation(self, step: int, result: Batch) -> None:
+    def show_validation(self, step: int, result: Report, is_last: bool) -> None:
         score = _number(result.metrics[self.headline])
         self.before = self.before or result
-        if step < self.steps:
+        if is_last and step < self.steps:
+            say(f"Stopping early, at step {step}: the held-out score has stopped improving.")
+        if not is_last:
             say(f"Held-out {self.label} at step {step}: {score}")
             return
         pairs = zip(self.before.completions[:SHOWN_ANSWERS], result.completions, strict=False)

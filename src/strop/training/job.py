@@ -4,67 +4,42 @@ import time
 from pathlib import Path
 
 from strop.console import say
-from strop.data.dataset import Batches
 from strop.data.preparation import Preparation
 from strop.options import TrainOptions
-from strop.rl.reward_functions import describe, load_reward_functions
-from strop.runs.folder import FINAL, PROBLEMS, Run, RunWriter, check_free
-from strop.runs.replacing import check_replaceable, move_aside
+from strop.rl.environments import World
+from strop.rl.reward_functions import load_reward_functions
+from strop.runs.folder import FINAL, Run, check_free
+from strop.runs.replacing import check_not_running, check_replaceable
+from strop.runs.resuming import as_started, has_finished, is_resumable
 from strop.runs.source import locate
-from strop.training.record import portable_inputs, recorded_config
+from strop.runs.trackers import check_trackers
+from strop.training.record import files_read
 
 
 def run_training(options: TrainOptions) -> Run:
     folder = Path(options.output_dir or time.strftime(f"runs/{options.stage}-%Y%m%d-%H%M%S"))
     _mention_unused(options)
-    preparation = Preparation(options)
-    rewards = load_reward_functions(options.reward_funcs)
-    source = locate(options)
-    if options.overwrite_output_dir:
-        files = [path for origin in preparation.all_origins for path in origin.paths]
-        code = [describe(spec).rpartition(":")[0] for spec in options.reward_funcs]
-        others = source.base, source.name, options.chat_template, options.dataset_dir, *code
-        check_replaceable(folder, [*files, *map(Path, filter(None, others))])
+    if resumes := options.resume and is_resumable(folder):
+        options = as_started(options, folder)
+        if has_finished(folder):
+            say(f"The run has finished already. Its model is in {folder / FINAL}")
+            return Run(folder.resolve())
+    preparation, source, world = Preparation(options), locate(options), World(options)
+    rewards = load_reward_functions(options.reward_funcs, options)
+    metrics = load_reward_functions(options.eval_metrics, options)
+    check_trackers(options)
+    if resumes:
+        check_not_running(folder)
+    elif options.overwrite_output_dir:
+        check_replaceable(folder, files_read(options, source, preparation))
     else:
         check_free(folder)
 
-    from strop.data.renderer import Renderer
+    from strop.training.assembly import Assembly
 
-    renderer = Renderer(source, options)
-    data = preparation.run(renderer)
-
-    from strop.model import load_model
-    from strop.rl.scoring import Scorer
-    from strop.training import sizing
-    from strop.training.loop import train
-    from strop.training.optimizer import learning_rates
-    from strop.training.stages import GrpoStage, SftStage
-
-    scorer, batches = Scorer(rewards, data), Batches(data.train, options)
-    # Step counts that follow from the data stay out of the config, or they would outlive it.
-    as_given = {"max_steps": options.max_steps, "eval_steps": options.eval_steps}
-    options = sizing.fit_to_data(options, batches)
-    rates = learning_rates(options)
-
-    if options.overwrite_output_dir:
-        move_aside(folder)
-    with RunWriter(folder.resolve()) as writer:
-        recorded = portable_inputs(options, source, preparation, writer) | as_given
-        writer.write_config(recorded_config(options, recorded))
-        writer.append(PROBLEMS, (problem._asdict() for problem in preparation.problems))
-        model = load_model(source, renderer, options, data.added_tokens)
-        options = sizing.fit_to_model(options, model, data.train)
-        writer.write_config(recorded_config(options, recorded))
-        if options.gradient_checkpointing:
-            model.decoder.checkpoint_activations()
-        stage: SftStage | GrpoStage
-        if options.stage == "grpo":
-            stage = GrpoStage(model, options, batches, data.validation, scorer)
-        else:
-            stage = SftStage(model, options, batches, data.validation)
-        train(model, stage, rates, options, writer)
+    Assembly(options, source, preparation, world, rewards, metrics).run(folder, resumes)
     say(f"Saved the model in {folder / FINAL}")
-    return Run(writer.path)
+    return Run(folder.resolve())
 
 
 def _mention_unused(options: TrainOptions) -> None:

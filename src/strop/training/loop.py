@@ -1,9 +1,14 @@
+"""The one loop of all stages."""
+
+import shlex
 import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
 
 from strop.console import say
 from strop.errors import StropError
-from strop.model import Model
-from strop.options import TrainOptions
+from strop.runs.checkpoints import checkpoint_name, prune, read_facts, saved_steps
 from strop.runs.folder import (
     COMPLETIONS,
     FINAL,
@@ -12,73 +17,191 @@ from strop.runs.folder import (
     VALIDATION_COMPLETIONS,
     RunWriter,
 )
+from strop.runs.trackers import Trackers
+from strop.training.checkpoints import restore_weights, write_checkpoint
 from strop.training.display import Display
+from strop.training.interrupts import Interrupts
 from strop.training.optimizer import Optimizer
 from strop.training.passes import run_batch
-from strop.training.stages import Stage
+from strop.training.stages import Batch, Stage, State
+from strop.training.validation import Best, Validation
 
 MOST_SKIPPED_IN_A_ROW = 3
+SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
-def train(
-    model: Model,
-    stage: Stage,
-    learning_rates: list[float],
-    options: TrainOptions,
-    writer: RunWriter,
-) -> None:
-    optimizer = Optimizer(model.weights, options)
-    steps, batches, skipped = len(learning_rates), stage.batches(), 0
-    writer.update_status(max_steps=steps, path=model.decoder.name)
-    trainable = sum(master.numel() for master in optimizer.masters)
-    say(
-        f"Training {trainable:,} weights for {steps:,} steps, in {options.dtype} "
-        f"on {model.device}, on the {model.decoder.name} path. Run folder: {writer.path}"
-    )
-    with Display(steps, stage.headline) as display:
-        _validate(stage, 0, writer, display)
-        for step, learning_rate in enumerate(learning_rates, start=1):
-            started = time.perf_counter()
-            batch = next(batches)
-            measured = run_batch(
-                model, stage.objective, batch.samples, options.micro_batch_tokens or 1
-            )
-            grad_norm, applied = optimizer.step(learning_rate, measured["loss"])
-            metrics = {
-                "step": step,
-                "loss": measured["loss"],
-                "grad_norm": grad_norm,
-                "learning_rate": learning_rate,
-                "tokens": sum(len(sample.token_ids) for sample in batch.samples),
-                "seconds": time.perf_counter() - started,
-                **batch.metrics,
-                **measured,
-            }
-            writer.append(METRICS, [metrics if applied else metrics | {"skipped": True}])
-            writer.append(COMPLETIONS, ({"step": step} | record for record in batch.completions))
-            writer.update_status(step=step)
-            display.show_step(metrics)
-            skipped = 0 if applied else skipped + 1
-            if skipped:
-                _report_skipped(step, skipped, steps)
-            if step == steps:  # first, so that a failing validation can't lose the model
-                with writer.publishing(FINAL) as draft:
-                    model.save(draft)
-            if step % (options.eval_steps or steps) == 0 or step == steps:
-                _validate(stage, step, writer, display)
+class Loop:
+    def __init__(
+        self, stage: Stage, validation: Validation | None, rates: list[float], writer: RunWriter
+    ) -> None:
+        self.stage, self.validation, self.rates, self.writer = stage, validation, rates, writer
+        self.model, self.options = stage.model, stage.options
+        self.optimizer = Optimizer(self.model.weights, self.options)
+        self.step, self.validated, self.skipped, self.best = 0, -1, 0, Best()
+        self.display = Display(len(rates), stage.headline)
+        self._saved_at = time.monotonic()
+        # The last moment that a checkpoint can be made of. None while the weights are changing.
+        self._settled: tuple[dict[str, Any], State] | None = None
 
-
-def _report_skipped(step: int, in_a_row: int, steps: int) -> None:
-    if in_a_row >= min(MOST_SKIPPED_IN_A_ROW, steps):
-        raise StropError(
-            f"The loss or gradient was not finite for {in_a_row} steps, up to step {step}. "
-            "Try a lower learning_rate, or dtype float32."
+    def resume(self) -> None:
+        """From the last checkpoint, or from the start if there is none."""
+        steps = saved_steps(self.writer.path)
+        if not steps:
+            self.writer.cut_logs({})
+            return
+        folder = self.writer.path / checkpoint_name(steps[-1])
+        facts = read_facts(folder)
+        if facts["data"] != self.stage.batches.data.fingerprint:
+            raise StropError("The rows or their tokens are not those that the run started with.")
+        parts = restore_weights(folder, self.model)
+        self.optimizer.restore(parts["optimizer"])
+        self.stage.restore(facts["stage"], {n: t.numpy().copy() for n, t in parts["stage"].items()})
+        self.step, self.validated, self.skipped = (
+            facts["step"],
+            facts["validated"],
+            facts["skipped"],
         )
-    say(f"Step {step} was not applied: its loss or gradient is not finite.")
+        self.best = Best(**facts["best"])
+        self.writer.cut_logs(facts["logs"])
+        say(f"Resuming after step {self.step:,}.")
 
+    def run(self, trackers: Trackers) -> None:
+        self.trackers = trackers
+        self.writer.update_status(step=self.step, max_steps=len(self.rates))
+        self.display.recall(self.writer.path)
+        with Interrupts() as interrupts, self.display:
+            try:
+                self._settle()
+                self._close_step()
+                while not self._is_over():
+                    interrupts.check()
+                    self._take_step()
+                    self._close_step()
+            except BaseException:
+                with suppress(OSError, StropError):  # the first error is the one to report
+                    self._save_for_resume()
+                raise
+            if self.options.load_best_model_at_end and self.best.step:
+                say(f"The final model is that of step {self.best.step:,}, which scored best.")
+                restore_weights(self.writer.path / checkpoint_name(self.best.step), self.model)
+                self.writer.update_status(best_step=self.best.step)
+            if self.options.load_best_model_at_end or self.step < len(self.rates):
+                self._save_final()
 
-def _validate(stage: Stage, step: int, writer: RunWriter, display: Display) -> None:
-    if result := stage.validate():
-        writer.append(VALIDATION, [{"step": step} | result.metrics])
-        writer.append(VALIDATION_COMPLETIONS, ({"step": step} | r for r in result.completions))
-        display.show_validation(step, result)
+    def _take_step(self) -> None:
+        started, rate = time.perf_counter(), self.rates[self.step]
+        self._tell_rewards()
+        batch = self.stage.next_batch()
+        measured = self._gradient_of(batch)
+        self._settled = None
+        grad_norm, applied = self.optimizer.step(rate, measured["loss"])
+        self.step += 1
+        metrics = {
+            "step": self.step,
+            "loss": measured["loss"],
+            "grad_norm": grad_norm,
+            "learning_rate": rate,
+            "tokens": batch.tokens,
+            "seconds": time.perf_counter() - started,
+            **batch.metrics,
+            **measured,
+        }
+        self.writer.append(METRICS, [metrics if applied else metrics | {"skipped": True}])
+        self.writer.append(COMPLETIONS, ({"step": self.step} | r for r in batch.completions))
+        self.writer.update_status(step=self.step)
+        self.skipped = 0 if applied else self.skipped + 1
+        self._settle()
+        self.trackers.log(self.step, metrics, held_out=False)
+        self.display.show_step(metrics)
+        if self.skipped >= min(MOST_SKIPPED_IN_A_ROW, len(self.rates)):
+            raise StropError(
+                f"The loss or gradient was not finite for {self.skipped} steps, up to step "
+                f"{self.step}. Try a lower learning_rate, or dtype float32."
+            )
+        if self.skipped:
+            say(f"Step {self.step} was not applied: its loss or gradient is not finite.")
+
+    def _gradient_of(self, batch: Batch) -> dict[str, float]:
+        """In float16, a pass that overflows is made again at a lower scale, so no batch is lost."""
+        while True:
+            with self.model.noise(self.options.seed << 32 | self.step):
+                scale, budget = self.optimizer.loss_scale, self.stage.budget
+                measured = run_batch(
+                    self.model, batch.objective, batch.samples, budget, scale
+                ).values()
+            if not self.optimizer.backs_off(measured["loss"]):
+                return measured
+
+    def _close_step(self) -> None:
+        """What follows a step. After a resume, it does what had not been done."""
+        options, is_last = self.options, self.step == len(self.rates)
+        if is_last and not options.load_best_model_at_end:
+            self._save_final()  # first, so that a failing validation can't lose the model
+        is_due = is_last or self.step % (options.eval_steps or 1) == 0
+        if self.validation and is_due and self.validated < self.step:
+            self._validate(self.validation)
+        if options.save_steps:
+            is_due = self.step % options.save_steps == 0
+        else:
+            is_due = time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS and not is_last
+        if is_due or (options.load_best_model_at_end and self.best.step == self.step):
+            self._save_checkpoint()
+
+    def _validate(self, validation: Validation) -> None:
+        self._tell_rewards()
+        report = validation.run()
+        self.best.consider(self.step, report.metrics, self.options)
+        self.writer.append(VALIDATION, [{"step": self.step} | report.metrics])
+        self.writer.append(
+            VALIDATION_COMPLETIONS, ({"step": self.step} | r for r in report.completions)
+        )
+        self.validated = self.step
+        self._settle()
+        self.trackers.log(self.step, report.metrics, held_out=True)
+        self.display.show_validation(self.step, report, is_last=self._is_over())
+
+    def _is_over(self) -> bool:
+        patience = self.options.early_stopping_patience
+        return self.step == len(self.rates) or bool(
+            patience and self.best.validations_since >= patience
+        )
+
+    def _tell_rewards(self) -> None:
+        for collect in (self.stage.collect, self.validation and self.validation.extra):
+            if collect:
+                state = collect.scorer.trainer_state
+                state.global_step, state.max_steps = self.step, len(self.rates)
+
+    def _settle(self) -> None:
+        facts = {
+            "step": self.step,
+            "validated": self.validated,
+            "skipped": self.skipped,
+            "best": asdict(self.best),
+            "logs": self.writer.log_sizes(),
+            "data": self.stage.batches.data.fingerprint,
+        }
+        self._settled = facts, self.stage.state()
+
+    def _save_checkpoint(self) -> None:
+        if not self._settled or not self.step or self.step in saved_steps(self.writer.path):
+            return
+        (facts, state), options = self._settled, self.options
+        with self.writer.publishing(checkpoint_name(self.step)) as draft:
+            facts = facts | {"stage": state.facts}
+            write_checkpoint(draft, self.model, self.optimizer, facts, state.arrays())
+        self._saved_at = time.monotonic()
+        if limit := options.save_total_limit or (not options.save_steps):
+            prune(
+                self.writer.path, limit, self.best.step if options.load_best_model_at_end else None
+            )
+
+    def _save_for_resume(self) -> None:
+        self._save_checkpoint()
+        if steps := saved_steps(self.writer.path):
+            command = f"strop train --resume --output_dir {shlex.quote(str(self.writer.path))}"
+            say(f"Step {steps[-1]:,} is saved. To go on: {command}")
+
+    def _save_final(self) -> None:
+        with self.writer.publishing(FINAL) as draft:
+            self.model.save(draft)

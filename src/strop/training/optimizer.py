@@ -1,8 +1,10 @@
 """AdamW on the fp32 masters, with clipping and Transformers' schedules."""
 
 import math
+from collections import defaultdict
 
 import torch
+from torch import Tensor
 from transformers import get_scheduler
 
 from strop.errors import StropError, first_line
@@ -12,6 +14,7 @@ from strop.options import TrainOptions
 # Unlearnt rows have all the way to go. A step moves them by these shares of a learnt row's size:
 # at the default learning rate, and at most.
 ROW_STEP, LARGEST_ROW_STEP = 0.04, 0.1
+FIRST_SCALE, STEPS_TO_GROW = 2.0**16, 2000
 
 
 def learning_rates(options: TrainOptions) -> list[float]:
@@ -46,32 +49,68 @@ class Optimizer:
         self.masters = list(weights.masters.values())
         peak, default = options.learning_rate or 1, options.default_learning_rate
         self.row_rate = min(ROW_STEP / default, LARGEST_ROW_STEP / peak)
+        alike = defaultdict(list)
+        for name, master in weights.masters.items():
+            factor = options.loraplus_lr_ratio or 1 if "lora_B" in name else 1
+            alike[options.weight_decay if master.dim() > 1 else 0.0, factor].append(master)
         groups = [
-            {
-                "params": [m for m in self.masters if m.dim() > 1],
-                "weight_decay": options.weight_decay,
-            },
-            {"params": [m for m in self.masters if m.dim() <= 1], "weight_decay": 0.0},
+            {"params": masters, "weight_decay": decay, "factor": factor}
+            for (decay, factor), masters in alike.items()
         ]
         betas = options.adam_beta1, options.adam_beta2
         self.adam = torch.optim.AdamW(groups, betas=betas, eps=options.adam_epsilon, fused=True)
+        self.scales_loss = options.dtype == "float16"  # or small gradients would round to 0
+        self.loss_scale, self._steps_at_scale = FIRST_SCALE if self.scales_loss else 1.0, 0
+
+    def backs_off(self, loss: float) -> bool:
+        """Whether the gradient overflowed. If so, it is dropped, and the scale is halved."""
+        may_help = self.scales_loss and self.loss_scale > 1 and math.isfinite(loss)
+        if not may_help or math.isfinite(self._norm().item()):
+            return False
+        self.loss_scale, self._steps_at_scale = self.loss_scale / 2, 0
+        self.adam.zero_grad()
+        return True
 
     def step(self, learning_rate: float, loss: float) -> tuple[float, bool]:
         """Returns the gradient's norm before clipping, and whether the step was applied."""
         for master in self.masters:
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
-        norm = torch.nn.utils.get_total_norm([m.grad for m in self.masters if m.grad is not None])
+            elif self.scales_loss:
+                master.grad /= self.loss_scale
+        norm = self._norm()
         finite = math.isfinite(norm.item()) and math.isfinite(loss)
         if finite:
             if self.max_norm:
                 torch.nn.utils.clip_grads_with_norm_(self.masters, self.max_norm, norm)
             for group in self.adam.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = learning_rate * group["factor"]
             self._update()
             self.weights.publish()
         self.adam.zero_grad()
+        self._steps_at_scale += 1
+        if self.scales_loss and self._steps_at_scale == STEPS_TO_GROW:
+            self.loss_scale, self._steps_at_scale = self.loss_scale * 2, 0
         return norm.item(), finite
+
+    def state(self) -> dict[str, Tensor]:
+        moments = {
+            f"{name}/{kind}": value
+            for name, master in self.weights.masters.items()
+            for kind, value in self.adam.state.get(master, {}).items()
+        }
+        return moments | {"loss_scale": torch.tensor([self.loss_scale, self._steps_at_scale])}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.loss_scale, steps = state.pop("loss_scale").tolist()
+        self._steps_at_scale = int(steps)
+        for key, value in state.items():
+            name, kind = key.rsplit("/", 1)
+            master = self.weights.masters[name]
+            self.adam.state[master][kind] = value.to(master.device, copy=True)
+
+    def _norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([m.grad for m in self.masters if m.grad is not None])
 
     @torch.no_grad()
     def _update(self) -> None:

@@ -1,27 +1,51 @@
 from collections import defaultdict
+from dataclasses import dataclass, field
 
 import torch
 
 from strop.data.sample import Sample
 from strop.model import Model
-from strop.objectives.protocol import Objective
+from strop.objectives.protocol import Objective, Totals
+
+
+@dataclass
+class Means:
+    """Metrics, added up over any number of passes."""
+
+    sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, name: str, total: float, count: float) -> None:
+        self.sums[name] += total
+        self.counts[name] += count
+
+    def include(self, other: "Means") -> None:
+        for name, total in other.sums.items():
+            self.add(name, total, other.counts[name])
+
+    def values(self) -> dict[str, float]:
+        means = {
+            name: total / self.counts[name]
+            for name, total in self.sums.items()
+            if self.counts[name]
+        }
+        return {"loss": 0.0} | means
 
 
 def run_batch(
-    model: Model, objective: Objective, batch: list[Sample], budget: int, backward: bool = True
-) -> dict[str, float]:
-    """The batch's loss and metrics. With `backward`, its gradient is added to the masters'."""
-    denominator, loss, tokens = objective.denominator(batch), 0.0, 0
-    sums: dict[str, float] = defaultdict(float)
-    active = list(filter(objective.has_gradient, batch))
-    with torch.set_grad_enabled(backward):
+    model: Model, objective: Objective, batch: list[Sample], budget: int, scale: float | None = 1.0
+) -> Means:
+    """The batch's loss and metrics. Its gradient, times any `scale`, is added to the masters'."""
+    totals, loss, means = Totals.of(batch), 0.0, Means()
+    with torch.set_grad_enabled(scale is not None):
+        active = list(filter(objective.has_gradient, batch))
         for samples, readout in model.micro_batches(active, budget):
-            logprobs = readout.logprobs
-            total, metrics = objective(logprobs, samples)
-            if backward:
-                (total / denominator).backward()
-            loss += total.item() / denominator
-            tokens += len(logprobs)
+            share, metrics = objective(readout, samples, totals)
+            if scale is not None:
+                (share * scale).backward()
+            loss += share.item()
             for name, values in metrics.items():
-                sums[name] += values.sum().item()
-    return {"loss": loss} | {name: value / tokens for name, value in sums.items()}
+                means.add(name, values.sum().item(), len(values))
+    weight = getattr(totals, objective.unit)
+    means.add("loss", loss * weight, weight)
+    return means

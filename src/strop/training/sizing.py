@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from strop.data.dataset import Batches, Dataset
+from strop.engine import BuiltinEngine, Engine
 from strop.errors import StropError
+from strop.kernels.layouts import PAGE
 from strop.model import Model
 from strop.model.hardware import free_memory
 from strop.options import TrainOptions
@@ -16,7 +18,7 @@ ACTIVATION_SHARE = 0.6  # of the memory that weights, gradients and the optimize
 
 def fit_to_data(options: TrainOptions, batches: Batches) -> TrainOptions:
     count = batches.per_epoch * options.num_train_epochs
-    repeats = options.num_iterations if options.stage == "grpo" else 1
+    repeats = options.num_iterations if options.samples_answers else 1
     steps = options.max_steps or math.ceil(round(count, 6)) * repeats
     defaults = {
         "max_steps": steps,
@@ -34,10 +36,18 @@ def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOpt
     if model.device.type == "cpu":
         reserved += 2 * model.network.num_parameters() * model.dtype.itemsize
     available = (free_memory(model.device) - reserved) * ACTIVATION_SHARE
+    longest *= 2 if options.stage in ("rm", "dpo", "kto") else 1  # a pair stays together
     needed = (budget + longest) * _activation_bytes_per_token(model)
     defaults = {"micro_batch_tokens": budget, "gradient_checkpointing": needed > available}
     facts = {"dtype": str(model.dtype).removeprefix("torch."), **_adapter_facts(options, model)}
     return _with_defaults(options, defaults).model_copy(update=facts)
+
+
+def fit_to_engine(options: TrainOptions, engine: Engine) -> TrainOptions:
+    """A cache of another size would batch a resumed run's sequences differently."""
+    if not isinstance(engine, BuiltinEngine):
+        return options
+    return _with_defaults(options, {"kv_cache_tokens": engine.scheduler.pool.capacity * PAGE})
 
 
 def _with_defaults(options: TrainOptions, defaults: dict[str, Any]) -> TrainOptions:

@@ -21,7 +21,7 @@ STARTS = frozenset((*TURNS, *PROMPTS, "input", "chosen", "text"))  # a row needs
 KNOWN = STARTS.union(
     *GROUPS,
     MEDIA,
-    ("solution", "history", "tools", "chat_template_kwargs", "enable_thinking"),
+    ("solution", "margin", "history", "tools", "chat_template_kwargs", "enable_thinking"),
     ("context", "sort"),  # PaddleNLP's
 )
 IGNORED = (None, "_")

@@ -15,7 +15,7 @@ from strop.data.layouts.columns import (
 )
 from strop.data.layouts.fields import Fields
 from strop.data.layouts.messages import MEDIA, drop_foreign_arguments, read_tools
-from strop.data.layouts.values import as_json, as_text, as_truth
+from strop.data.layouts.values import as_json, as_number, as_text, as_truth
 from strop.errors import StropError
 
 PAIRED, SAMPLED = ("rm", "dpo"), ("ppo", "grpo")
@@ -26,6 +26,8 @@ def read_conversation(cells: dict[str, Any], spelling: Spelling, stage: str) -> 
     if media := fields.first(MEDIA):
         raise StropError(f"the column '{fields.names[media]}' holds media. Strop trains on text.")
     has_chat = fields.first((*TURNS, *PROMPTS, "input", "chosen"))
+    if stage == "classes":
+        return _labelled(fields, bool(has_chat))
     if stage == "pt" or (stage == "sft" and not has_chat and "text" in fields):
         return Conversation([], text=_document(fields), unused=fields.unused())
     conversation = _exchange(fields, stage)
@@ -37,6 +39,25 @@ def read_conversation(cells: dict[str, Any], spelling: Spelling, stage: str) -> 
         conversation.unused = fields.unused()
         if conversation.messages[-1]["role"] != "assistant":
             conversation.unused.append("messages after the last answer")
+    return conversation
+
+
+def _labelled(fields: Fields, has_chat: bool) -> Conversation:
+    if "label" not in fields:
+        raise fields.lack_of(("label",), "a classifier needs the column 'label'")
+    label = fields.take("label")
+    label = int(label) if isinstance(label, float) and label.is_integer() else label
+    if isinstance(label, float | list | dict):
+        raise StropError(f"'label' should name one class, not {label!r:.60}.")
+    if has_chat or "text" not in fields:
+        conversation = _prompt(fields, "classes")
+        if conversation.answer_start == len(conversation.messages) and fields.first(ANSWERS):
+            conversation.messages += fields.answer()
+        _add_context(conversation, fields)
+    else:
+        conversation = Conversation([], text=fields.text("text"))
+    conversation.target = str(label).lower() if isinstance(label, bool) else str(label).strip()
+    conversation.unused = fields.unused()
     return conversation
 
 
@@ -171,6 +192,8 @@ def _add_verdict(conversation: Conversation, fields: Fields, stage: str) -> None
     if stage in PAIRED:
         if conversation.rejected is None:
             raise fields.lack_of(REJECTED, f"stage {stage} needs 'chosen' and 'rejected'")
+        if stage == "rm" and "margin" in fields:
+            conversation.target = as_number(fields.take("margin"), "'margin'")
     elif stage == "sft" and conversation.rejected:
         conversation.rejected = None
         fields.used -= set(REJECTED)

@@ -1,6 +1,8 @@
 """Reads single cells. None of them is changed in silence."""
 
 import json
+import math
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -29,6 +31,13 @@ def as_truth(value: Any, what: str) -> bool:
     if (truth := _TRUTH.get(str(value).strip().lower())) is None:
         raise StropError(f"{what} should be true or false, not {value!r:.60}.")
     return truth
+
+
+def as_number(value: Any, what: str) -> float:
+    with suppress(TypeError, ValueError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise StropError(f"{what} should be a number, not {value!r:.60}.")
 
 
 def as_json(value: Any, what: str) -> Any:

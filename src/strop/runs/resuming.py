@@ -1,0 +1,72 @@
+"""`resume`: a run goes on with the options that it started with."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from strop.errors import StropError
+from strop.options import TrainOptions, parse_options
+from strop.options.parsing import read_config
+from strop.options.progress import CheckpointOptions
+from strop.options.reporting import ReportOptions
+from strop.runs.folder import CONFIG, STATUS, Run
+
+# These don't change what is learnt, or are checked in other ways: the data by its fingerprint.
+# Code may change, since a reward that raised has to be mended.
+_MAY_CHANGE = {
+    *CheckpointOptions.model_fields,
+    *ReportOptions.model_fields,
+    *("output_dir", "overwrite_output_dir", "device", "trust_remote_code"),
+    *("micro_batch_tokens", "gradient_checkpointing"),
+    *("kv_cache_tokens", "max_batch_size", "max_step_tokens"),
+    *("dataset", "val_dataset", "dataset_dir", "chat_template"),
+    *("reward_funcs", "eval_metrics", "tools", "environment", "reward_timeout", "tool_timeout"),
+}
+_MODELS = ("model", "adapter", "reward_model")
+
+
+def parse_training(values: Mapping[str, Any], config: str | PathLike[str] | None) -> TrainOptions:
+    """With `resume`, `output_dir` is enough: its own config gives the rest."""
+    folder = Path(values.get("output_dir") or "").expanduser()
+    is_complete = config or {"model", "dataset"} <= values.keys()
+    if "resume" in values and values.get("output_dir") and not is_complete:
+        if not (folder / CONFIG).exists() and values.keys() <= {"resume", "output_dir"}:
+            raise StropError(f"There is no run to resume in {folder}.")
+        if (folder / CONFIG).exists() and "model_name_or_path" not in values:
+            config = folder / CONFIG
+    return parse_options(TrainOptions, values, config)
+
+
+def is_resumable(folder: Path) -> bool:
+    return (folder / STATUS).exists()
+
+
+def as_started(options: TrainOptions, folder: Path) -> TrainOptions:
+    if not (folder / CONFIG).exists():  # it was killed in its first moments
+        return options
+    saved = read_config(folder / CONFIG)
+    started = TrainOptions(**saved)
+    given = {name: getattr(options, name) for name in options.model_fields_set}
+    for name, value in given.items():
+        is_free = name in _MAY_CHANGE or name not in saved or value in (None, "auto")
+        if not is_free and not _same(name, value, getattr(started, name)):
+            raise StropError(
+                f"The run in {folder} started with {name} {saved[name]}, so it can't be resumed "
+                f"with {value}. Leave that option out, or choose another output_dir."
+            )
+    changes = {n: v for n, v in given.items() if n in _MAY_CHANGE and v not in (None, "auto")}
+    return TrainOptions(**saved | changes)
+
+
+def has_finished(folder: Path) -> bool:
+    try:
+        return bool(Run(folder).status["state"] == "finished")
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _same(name: str, given: Any, saved: Any) -> bool:
+    if name in _MODELS and saved and Path(given).exists():
+        return Path(saved) in (Path(given).resolve(), Path(given, "final").resolve())
+    return bool(given == saved)

@@ -1,0 +1,151 @@
+"""Puts a run's parts together: first those that can show a mistake without the model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from strop.console import say
+from strop.data.dataset import Batches
+from strop.data.preparation import Preparation
+from strop.data.renderer import Renderer
+from strop.engine import engine_for
+from strop.errors import StropError
+from strop.model import Model, Scoring, load_model
+from strop.options import TrainOptions
+from strop.rl.environments import World
+from strop.rl.playing import Player
+from strop.rl.reward_functions import RewardFunction
+from strop.rl.reward_model import RewardModel
+from strop.rl.rollouts import Collector
+from strop.rl.scoring import Scorer
+from strop.runs.curves import draw_curves
+from strop.runs.folder import CURVES, PROBLEMS, Run, RunWriter
+from strop.runs.replacing import move_aside
+from strop.runs.source import Source, locate
+from strop.runs.trackers import Trackers
+from strop.training import sizing
+from strop.training.loop import Loop
+from strop.training.optimizer import learning_rates
+from strop.training.record import portable_inputs, recorded_config, save_given_rows
+from strop.training.stages import STAGES
+from strop.training.validation import Validation
+
+Rewards = dict[str, RewardFunction]
+
+
+class Assembly:
+    def __init__(
+        self,
+        options: TrainOptions,
+        source: Source,
+        preparation: Preparation,
+        world: World,
+        rewards: Rewards,
+        metrics: Rewards,
+    ) -> None:
+        self.source, self.preparation, self.world = source, preparation, world
+        if options.reward_model:
+            locate(options.model_copy(update={"model": options.reward_model, "adapter": None}))
+        self.renderer = Renderer(source, options)
+        self.data = data = preparation.run(self.renderer, world.schemas(), bool(metrics))
+        if options.classifies:
+            self._name_classes()
+        self.batches = Batches(data.train, options)
+        # Step counts that follow from the data stay out of the config, or they would outlive it.
+        self.as_given = {"max_steps": options.max_steps, "eval_steps": options.eval_steps}
+        self.options = options = sizing.fit_to_data(options, self.batches)
+        self.rates = learning_rates(options)
+        self.scorer = (
+            Scorer(rewards, data, options, options.reward_weights)
+            if options.samples_answers
+            else None
+        )
+        held_out = replace(data, train=replace(data.train, facts=data.train.facts[:0]))
+        self.eval_scorer = Scorer(metrics, held_out, options) if metrics else None
+
+    def run(self, folder: Path, resumes: bool) -> None:
+        if self.options.overwrite_output_dir and not resumes:
+            move_aside(folder)
+        with RunWriter(folder.resolve(), resumes) as writer:
+            inputs = (
+                portable_inputs(self.options, self.source, self.preparation, writer) | self.as_given
+            )
+            if not resumes:
+                save_given_rows(self.preparation, writer)
+                self._record(inputs, writer)
+            model = load_model(
+                self.source, self.renderer, self.options, self.data.added_tokens, self._scoring()
+            )
+            self.options = sizing.fit_to_model(self.options, model, self.data.train)
+            if self.options.gradient_checkpointing:
+                model.decoder.checkpoint_activations()
+            loop = self._loop(model, writer)
+            if resumes:
+                loop.resume()
+            if resumes and not loop.step:
+                save_given_rows(self.preparation, writer)
+            if not loop.step:
+                writer.append(
+                    PROBLEMS, (problem._asdict() for problem in self.preparation.problems)
+                )
+            config = self._record(inputs, writer)
+            writer.update_status(path=model.decoder.name)
+            self._announce(model, writer)
+            with Trackers(self.options, writer.path, config, loop.step + 1) as trackers:
+                loop.run(trackers)
+            with writer.publishing(CURVES) as draft:
+                draw_curves(Run(writer.path), draft)
+
+    def _record(self, inputs: dict[str, Any], writer: RunWriter) -> dict[str, Any]:
+        writer.write_config(config := recorded_config(self.options, inputs))
+        return config
+
+    def _announce(self, model: Model, writer: RunWriter) -> None:
+        trainable = sum(master.numel() for master in model.weights.masters.values())
+        say(
+            f"Training {trainable:,} weights for {len(self.rates):,} steps, in {self.options.dtype}"
+            f" on {model.device}, on the {model.decoder.name} path. Run folder: {writer.path}"
+        )
+
+    def _loop(self, model: Model, writer: RunWriter) -> Loop:
+        options, collect, extra = self.options, None, None
+        if self.scorer or self.eval_scorer:
+            engine = engine_for(model, options)
+            self.options = options = sizing.fit_to_engine(options, engine)
+            engine.sleep()
+            player = Player(engine, self.world, options) if self.world else None
+            collect = Collector(engine, self.scorer, player) if self.scorer else None
+            extra = Collector(engine, self.eval_scorer, player) if self.eval_scorer else None
+        if self.scorer and options.reward_model:
+            self.scorer.add("model", RewardModel(options.reward_model, options))
+        if self.scorer and self.world.factory:
+            self.scorer.add("environment", lambda _, episodes: [e.reward for e in episodes])
+        stage = STAGES[options.task](model, options, self.batches, collect)
+        origins = self.preparation.held_out_origins or self.preparation.origins
+        names = [Path(origin.name).name for origin in origins]
+        names = (
+            names if len(set(names)) == len(names) else [f"{i}:{n}" for i, n in enumerate(names)]
+        )
+        held_out = self.data.validation
+        return Loop(
+            stage,
+            Validation(stage, held_out, names, extra) if len(held_out) else None,
+            self.rates,
+            writer,
+        )
+
+    def _scoring(self) -> Scoring | None:
+        if self.options.gives_scores:
+            return Scoring("score", self.renderer.labels if self.options.classifies else None)
+        return Scoring("value") if self.options.stage == "ppo" else None
+
+    def _name_classes(self) -> None:
+        """A classifier that is trained further keeps its own."""
+        known, found = self.renderer.labels, self.data.labels
+        if known and (new := [label for label in found if label not in known]):
+            raise StropError(f"The model has the labels {', '.join(known)}, and not '{new[0]}'.")
+        if len(known or found) < 2:
+            raise StropError(
+                f"A classifier needs two labels or more, but all rows have '{found[0]}'."
+            )
+        self.renderer.labels = known or found

@@ -1,0 +1,36 @@
+"""Ctrl-C and SIGTERM let the step finish, so that it can be saved. A second one does not wait."""
+
+import os
+import signal
+import threading
+from typing import Any, Self
+
+from strop.errors import Stopped
+
+_NOTICE = b"\nStopping after this step. Ask again to stop now, at the step before.\n"
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._asked: int | None = None
+        self._before: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._before[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def check(self) -> None:
+        if self._asked:
+            raise Stopped(self._asked)
+
+    def _handle(self, number: int, _: object) -> None:
+        self.check()
+        self._asked = number
+        os.write(2, _NOTICE)  # `print` may be what was interrupted

@@ -1,0 +1,19 @@
+"""What differs between stages: where a step's samples come from, and which objective they get."""
+
+from strop.training.stages.base import Batch, Stage, State
+from strop.training.stages.policy import GrpoStage, PpoStage
+from strop.training.stages.preference import DpoStage, KtoStage
+from strop.training.stages.supervised import ClassStage, RewardStage, SftStage
+
+__all__ = ["STAGES", "Batch", "ClassStage", "Stage", "State"]
+
+STAGES: dict[str, type[Stage]] = {
+    "pt": SftStage,
+    "sft": SftStage,
+    "classes": ClassStage,
+    "rm": RewardStage,
+    "dpo": DpoStage,
+    "kto": KtoStage,
+    "ppo": PpoStage,
+    "grpo": GrpoStage,
+}

@@ -1,0 +1,208 @@
+"""Stages that learn from the model's own completions."""
+
+from abc import abstractmethod
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from strop.data.dataset import Example
+from strop.data.sample import Sample
+from strop.data.storing import pack_samples, unpack_samples
+from strop.objectives.grpo import GrpoObjective
+from strop.objectives.ppo import PpoObjective
+from strop.objectives.protocol import Objective
+from strop.options import SamplingOptions, TrainOptions
+from strop.options.sampling import DistributionOptions
+from strop.rl.advantages import differs, generalized_advantages, group_advantages, whitened
+from strop.rl.rollouts import Rollout, Rollouts
+from strop.training.stages.base import Batch, Stage, State
+
+KL_GAIN = 0.1  # how fast PPO's beta follows the error, which is clipped to 20%
+Group = list[Rollout]
+
+
+def sampling_of(options: TrainOptions) -> SamplingOptions:
+    return SamplingOptions(
+        **{name: getattr(options, name) for name in DistributionOptions.model_fields},
+        n=options.num_generations or 1,
+        max_new_tokens=options.max_completion_length,
+    )
+
+
+class _PolicyStage(Stage):
+    """A generation is sampled at once, and then trained on part by part, perhaps several times."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        names = self.collect.scorer.names if self.collect else []
+        self.headline = f"reward/{names[0]}" if len(names) == 1 else "reward"
+        self.beta = self.options.beta or 0.0
+        # The reference is the policy that the run starts from, adapter and all.
+        self.reference = self.model.weights.snapshot() if self.beta else None
+        self.steps_each = self.options.steps_per_generation * self.options.num_iterations
+        self.steps_left = 0
+        self.parts: list[list[Sample]] = []
+        self.metrics: dict[str, Any] = {}
+
+    @abstractmethod
+    def objective(self) -> Objective: ...
+
+    @abstractmethod
+    def prepare(self, groups: list[Group]) -> dict[str, Any]:
+        """Gives the samples their advantages and fixed log-probs. Returns further metrics."""
+
+    def next_batch(self) -> Batch:
+        records, parts = [], self.options.steps_per_generation
+        if self.steps_left:
+            self.metrics = self.metrics | {"rollout_seconds": 0.0}
+        else:
+            groups, rollouts = self.generate()
+            self.metrics = rollouts.metrics | self.prepare(groups) | {"logprob_gap": 0.0}
+            self.parts = [self.usable(groups[part::parts]) for part in range(parts)]
+            self.steps_left, records = self.steps_each, rollouts.records
+        self.steps_left -= 1
+        part = self.parts[(self.steps_each - self.steps_left - 1) % parts]
+        return Batch(part, self.objective(), self.metrics, records)
+
+    def batch_of(self, examples: list[Example], held_out: bool = False) -> Batch:
+        raise NotImplementedError  # held-out rows are scored by their rewards
+
+    def generate(self) -> tuple[list[Group], Rollouts]:
+        """The groups to train on, and all that was sampled."""
+        assert self.collect
+        seed = self.options.seed << 32 | self.batches_read
+        examples = [
+            e for _ in range(self.options.steps_per_generation) for e in self.next_examples()
+        ]
+        rollouts = self.collect(
+            examples, sampling_of(self.options).model_copy(update={"seed": seed})
+        )
+        return rollouts.groups, rollouts
+
+    def is_usable(self, rollout: Rollout) -> bool:
+        is_masked = rollout.is_cut_off and self.options.mask_truncated_completions
+        return rollout.reward is not None and not is_masked
+
+    def usable(self, groups: list[Group]) -> list[Sample]:
+        return [rollout.sample for group in groups for rollout in group if self.is_usable(rollout)]
+
+    def add_references(self, samples: list[Sample]) -> None:
+        if self.reference is not None:
+            with self.model.weights.swapped(self.reference):
+                for sample, found in zip(
+                    samples, self.model.logprobs(samples, self.budget), strict=True
+                ):
+                    sample.reference_logprobs = found
+
+    def state(self) -> State:
+        parts = self.parts if self.steps_left else []
+        facts = {"steps_left": self.steps_left, "beta": self.beta, "metrics": self.metrics}
+        facts["part_sizes"] = list(map(len, parts))
+        samples = [sample for part in parts for sample in part]
+        return State(super().state().facts | facts, partial(pack_samples, samples))
+
+    def restore(self, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        super().restore(facts, arrays)
+        self.steps_left, self.beta, self.metrics = (
+            facts["steps_left"],
+            facts["beta"],
+            facts["metrics"],
+        )
+        samples = iter(unpack_samples(arrays, sampling_of(self.options)))
+        self.parts = [[next(samples) for _ in range(size)] for size in facts["part_sizes"]]
+
+
+class GrpoStage(_PolicyStage):
+    def objective(self) -> Objective:
+        options = self.options
+        return GrpoObjective(
+            options.epsilon,
+            options.epsilon_high or options.epsilon,
+            self.beta,
+            options.importance_sampling_cap,
+            str(options.loss_type),
+            options.max_completion_length,
+        )
+
+    def generate(self) -> tuple[list[Group], Rollouts]:
+        groups, first = super().generate()
+        if not self.options.dynamic_sample:
+            return groups, first
+        # The mean reward stays that of the first draw: the further ones depend on it.
+        metrics, drawn = first.metrics | {"resampled": 0}, list(groups)
+        for _ in range(self.options.max_resample_times):
+            if sum(map(_teaches, drawn)) >= len(groups):
+                break
+            more, rollouts = super().generate()
+            drawn += more
+            metrics["resampled"] += len(more)
+            for name in ("completion_tokens", "rollout_seconds", "unscored"):
+                metrics[name] += rollouts.metrics[name]
+        best = sorted(drawn, key=lambda group: not _teaches(group))[: len(groups)]
+        return best, Rollouts(drawn, metrics)
+
+    def prepare(self, groups: list[Group]) -> dict[str, Any]:
+        options, rewards = self.options, [[rollout.reward for rollout in g] for g in groups]
+        found = group_advantages(rewards, options.advantage_estimator, str(options.scale_rewards))
+        for group, advantages in zip(groups, found, strict=True):
+            for rollout, advantage in zip(group, advantages, strict=True):
+                rollout.sample.advantage, rollout.record["advantage"] = advantage or 0.0, advantage
+        samples = list(filter(self.objective().has_gradient, self.usable(groups)))
+        self.add_references(samples)
+        if self.steps_each > 1:
+            for sample, old in zip(samples, self.model.logprobs(samples, self.budget), strict=True):
+                sample.old_logprobs = old
+        return {"equal_reward_fraction": 1 - fmean(map(_teaches, groups))}
+
+
+class PpoStage(_PolicyStage):
+    def objective(self) -> Objective:
+        options = self.options
+        clips = options.epsilon, options.epsilon_high or options.epsilon
+        policy = GrpoObjective(*clips, importance_cap=options.importance_sampling_cap)
+        return PpoObjective(policy, options.vf_coef, options.cliprange_value)
+
+    def prepare(self, groups: list[Group]) -> dict[str, Any]:
+        rollouts = [rollout for group in groups for rollout in group if self.is_usable(rollout)]
+        if not (samples := [rollout.sample for rollout in rollouts]):
+            return {}
+        self.add_references(samples)
+        read = self.model.read(samples, self.budget, "logprobs", "scores")
+        for sample, logprobs, scores in zip(samples, *read, strict=True):
+            sample.old_logprobs, sample.old_values = logprobs, scores[:, 0].copy()
+        rewards = [rollout.reward or 0.0 for rollout in rollouts]
+        kl = add_token_advantages(samples, rewards, self.beta, self.options)
+        metrics = {"kl": kl, "beta": self.beta}
+        if target := self.options.target_kl:
+            self.beta *= 1 + KL_GAIN * min(max(kl / target - 1, -0.2), 0.2)
+        return metrics
+
+
+def add_token_advantages(
+    samples: list[Sample], scores: list[float], beta: float, options: TrainOptions
+) -> float:
+    """PPO's advantages and returns. It returns the mean KL divergence of a completion."""
+    divergences, rewards = [], []
+    for sample, score in zip(samples, scores, strict=True):
+        old = np.asarray(sample.old_logprobs, np.float64)
+        divergences.append(
+            old - (old if sample.reference_logprobs is None else sample.reference_logprobs)
+        )
+        rewards.append(-beta * divergences[-1])
+        rewards[-1][-1] += score
+    rewards = whitened(rewards, keep_mean=True) if options.whiten_rewards else rewards
+    advantages = []
+    for sample, own in zip(samples, rewards, strict=True):
+        values = np.asarray(sample.old_values)
+        advantages.append(generalized_advantages(own, values, options.gamma, options.lam))
+        sample.returns = advantages[-1] + values
+    advantages = whitened(advantages) if options.whiten_advantages else advantages
+    for sample, own in zip(samples, advantages, strict=True):
+        sample.advantage = own
+    return fmean(float(divergence.sum()) for divergence in divergences)
+
+
+def _teaches(group: Group) -> bool:
+    return differs([rollout.reward for rollout in group])

@@ -1,0 +1,181 @@
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import strop
+from strop.cli import main
+from strop.errors import Stopped
+from strop.runs.folder import Run
+from strop.training.optimizer import Optimizer
+from support import sums, write_rows
+
+PAIRS = [{"prompt": f"Q{i}", "chosen": f"good {i}", "rejected": f"bad {i}"} for i in range(7)]
+RL = {
+    "dataset": sums(7),
+    "reward_funcs": "length_of",
+    "max_completion_length": 6,
+    "num_generations": 3,
+}
+RL |= {"steps_per_generation": 2, "num_iterations": 2, "top_k": 50}  # so rollouts are left over
+SETTINGS = {
+    "pt": {
+        "stage": "pt",
+        "dataset": [{"text": "word " * i} for i in range(1, 8)],
+        "dtype": "bfloat16",
+    },
+    "sft": {"dataset": sums(7), "tuner_type": "full", "dtype": "bfloat16"},
+    "classes": {
+        "task_type": "seq_cls",
+        "dataset": [{"text": f"n{i}", "label": i % 2} for i in range(7)],
+    },
+    "rm": {"stage": "rm", "dataset": PAIRS, "dtype": "float16"},
+    "dpo": {"stage": "dpo", "dataset": PAIRS, "load_best_model_at_end": True},
+    "kto": {"stage": "kto", "dataset": PAIRS},
+    "ppo": {"stage": "ppo", "target_kl": 1, **RL},
+    "grpo": {"stage": "grpo", "beta": 0.1, "dynamic_sample": True, **RL},
+}
+
+
+def length_of(completions):
+    return [len(text) + sum(map(ord, text)) % 3 for text in completions]
+
+
+def options_for(model, folder, task="sft", **options):
+    settings = {"dtype": "float32", "batch_size": 2, "max_steps": 9, "learning_rate": 3e-3}
+    settings |= {"val_size": 2, "eval_steps": 2, "save_steps": 3} | SETTINGS[task] | options
+    if settings.get("reward_funcs") == "length_of":
+        settings["reward_funcs"] = f"{__file__}:length_of"
+    return settings | {"model": model, "output_dir": str(folder)}
+
+
+def outcome(run):
+    """All that a run leaves, less the times."""
+    metrics = [{k: v for k, v in step.items() if "seconds" not in k} for step in run.metrics]
+    logs = [run.read_log(f"{name}.jsonl") for name in ("validation", "completions", "problems")]
+    return (
+        metrics,
+        logs,
+        {path.name: path.read_bytes() for path in (run.path / "final").glob("*.safetensors")},
+    )
+
+
+def signal_in_step(patch, step, *numbers):
+    calls, update = iter(range(1, 100)), Optimizer.step
+
+    def signalling(*arguments):
+        for number in numbers if next(calls) == step else ():
+            os.kill(os.getpid(), number)
+        return update(*arguments)
+
+    patch.setattr(Optimizer, "step", signalling)
+
+
+def train_until_killed(options):
+    signal_in_step(pytest.MonkeyPatch(), 6, signal.SIGKILL)
+    strop.train(**options)
+
+
+@pytest.fixture(scope="module")
+def processes():
+    context = multiprocessing.get_context("forkserver")  # so that torch is imported once
+    context.set_forkserver_preload(
+        ["strop", "strop.training.assembly", "strop.kernels.cpu", "peft"]
+    )
+    return context
+
+
+@pytest.mark.parametrize("task", SETTINGS)
+def test_a_killed_and_resumed_run_is_bit_identical(llama, tmp_path, processes, task):
+    program = f"import runpy, sys; runpy.run_path({__file__!r})['train_until_killed'](options)"
+    options = options_for(llama, tmp_path / "killed", task)
+    job = processes.Process(target=exec, args=(program, {"options": options}))
+    job.start()
+    job.join()
+    assert (job.exitcode, Run(tmp_path / "killed").status["step"]) == (-signal.SIGKILL, 5)
+    resumed = strop.train(output_dir=tmp_path / "killed", resume=True)
+    assert outcome(resumed) == outcome(strop.train(**options_for(llama, tmp_path / "alone", task)))
+
+
+@pytest.mark.parametrize(("signals", "saved"), [([signal.SIGINT], 5), ([signal.SIGTERM] * 2, 3)])
+def test_a_signal_saves_the_step(llama, tmp_path, monkeypatch, signals, saved):
+    options = options_for(llama, tmp_path / "stopped")
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        signal_in_step(patch, 5, *signals)
+        strop.train(**options)
+    assert Run(tmp_path / "stopped").status["state"] == "stopped"
+    assert strop.load(tmp_path / f"stopped/checkpoints/step-{saved}").model
+    resumed = strop.train(**options, resume=True)
+    assert outcome(resumed) == outcome(strop.train(**options_for(llama, tmp_path / "alone")))
+
+
+def test_the_command_ends_on_sigterm_with_a_checkpoint(llama, tmp_path, capsys):
+    data, folder = write_rows(tmp_path / "rows.jsonl", sums(4)), tmp_path / "run"
+    flags = ["--model", llama, "--dataset", data, "--max_steps", "100000", "--output_dir", folder]
+    with subprocess.Popen(
+        [sys.executable, "-m", "strop", "train", *flags], stderr=subprocess.PIPE
+    ) as job:
+        while not (folder / "metrics.jsonl").exists() and job.poll() is None:
+            time.sleep(0.05)
+        assert main(["train", "--resume", "--output_dir", str(folder)]) == 2
+        job.terminate()
+        assert b"--resume" in job.stderr.read()
+    assert "still going" in capsys.readouterr().err
+    assert job.returncode == 143
+    assert (folder / f"checkpoints/step-{Run(folder).status['step']}/trainer.json").exists()
+
+
+def test_a_reward_that_raises_loses_nothing(llama, tmp_path):
+    def broken(completions, trainer_state):
+        return [1 / (trainer_state.global_step != 4) * value for value in length_of(completions)]
+
+    broken.__name__ = "length_of"
+    options = options_for(llama, tmp_path / "mended", "grpo", save_steps=None)
+    with pytest.raises(strop.StropError, match="ZeroDivisionError"):
+        strop.train(**options | {"reward_funcs": broken})
+    assert [path.name for path in (tmp_path / "mended/checkpoints").iterdir()] == ["step-4"]
+    resumed = strop.train(**options, resume=True)
+    assert outcome(resumed) == outcome(strop.train(**options | {"output_dir": tmp_path / "alone"}))
+
+
+@pytest.fixture
+def stopped(llama, tmp_path, monkeypatch):
+    options = options_for(llama, tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        signal_in_step(patch, 4, signal.SIGINT)
+        strop.train(**options)
+    return options | {"resume": True}
+
+
+def test_a_resumed_run_keeps_its_options_and_rows(stopped, tmp_path):
+    before = Run(tmp_path / "run").metrics
+    with pytest.raises(strop.StropError, match="started with batch_size 2"):
+        strop.train(**stopped | {"batch_size": 3})
+    with pytest.raises(strop.StropError, match="not those that the run started with"):
+        strop.train(**stopped | {"dataset": sums(8)[1:]})
+    assert Run(tmp_path / "run").metrics == before
+    run = strop.train(output_dir=tmp_path / "run", resume=True)
+    assert strop.train(**stopped).metrics == run.metrics
+    assert run.metrics[:4] == before
+
+
+def test_only_whole_checkpoints_count(stopped, tmp_path):
+    checkpoints = tmp_path / "run/checkpoints"
+    assert {path.suffix for path in checkpoints.glob("*/*")} <= {".json", ".safetensors", ".jinja"}
+    (checkpoints / ".step-6.partial").mkdir()
+    os.truncate(checkpoints / "step-4/trainer.safetensors", 100)
+    with pytest.raises(strop.StropError, match="step-4 is damaged"):
+        strop.train(**stopped)
+    facts = json.loads((path := checkpoints / "step-4/trainer.json").read_text())
+    path.write_text(json.dumps(facts | {"format_version": 99}))
+    with pytest.raises(strop.StropError, match="newer Strop"):
+        strop.train(**stopped)
+    (checkpoints / "step-4").rename(tmp_path / "away")
+    run = strop.train(**stopped, save_total_limit=2)
+    assert [step["step"] for step in run.metrics] == list(range(1, 10))
+    assert {path.name for path in checkpoints.iterdir()} == {"step-6", "step-9"}
