@@ -113,7 +113,10 @@ def test_added_tokens_are_learnt_and_load_elsewhere(tiny, tmp_path, family, tune
     (sample,) = samples_of(run.path, rows)
     elsewhere = plain_logprobs(loader.from_pretrained(run.path / "final"), sample)
     torch.testing.assert_close(
-        elsewhere, engine.model.micro_batches([sample], 99).__next__()[1].logprobs, atol=1e-4, rtol=0
+        elsewhere,
+        engine.model.micro_batches([sample], 99).__next__()[1].logprobs,
+        atol=1e-4,
+        rtol=0,
     )
 
 

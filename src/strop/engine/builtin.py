@@ -21,7 +21,9 @@ class BuiltinEngine(Engine):
     def __init__(self, model: Model, options: EngineOptions) -> None:
         super().__init__(model, options)
         self.runner = Runner(model)
-        self.scheduler = Scheduler(0, options.max_batch_size, options.max_step_tokens)
+        self.scheduler = Scheduler(
+            0, options.max_batch_size, options.max_step_tokens, model.virtual_tokens
+        )
         self.wake()
 
     def update_weights(self) -> None:
@@ -48,11 +50,12 @@ class BuiltinEngine(Engine):
         if self.options.kv_cache_tokens:
             return pages_for(self.options.kv_cache_tokens)
         memory = free_memory(self.model.device) * CACHE_SHARE[self.model.device.type]
-        ever_needed = self.options.max_batch_size * pages_for(self.renderer.context_length)
+        longest = self.renderer.context_length + self.model.virtual_tokens
+        ever_needed = self.options.max_batch_size * pages_for(longest)
         return max(1, min(int(memory) // self.runner.page_bytes, ever_needed, 2**17))
 
     def _start(self, groups: list[list[Sequence]]) -> None:
-        room = self.scheduler.pool.capacity * PAGE
+        room = self.scheduler.pool.capacity * PAGE - self.model.virtual_tokens
         longest = max((group[0].max_length for group in groups), default=0)
         if longest > room:
             raise StropError(
@@ -79,7 +82,8 @@ class BuiltinEngine(Engine):
         spans = self.scheduler.schedule()
         if not spans:
             return
-        ready = [i for i, span in enumerate(spans) if span.end == len(span.sequence.token_ids)]
+        length = self.scheduler.pool.length
+        ready = [i for i, span in enumerate(spans) if span.end == length(span.sequence)]
         logits = self.runner.logits(spans, ready or [0])
         if not ready:
             return

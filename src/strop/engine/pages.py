@@ -13,8 +13,9 @@ def pages_for(tokens: int) -> int:
 
 
 class PagePool:
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, virtual: int = 0) -> None:
+        """In the cache, each sequence starts with the `virtual` tokens of a learned prefix."""
+        self.capacity, self.virtual = capacity, virtual
         self._users = [0] * capacity
         self._blank = list(reversed(range(capacity)))  # a stack, so warm memory is reused first
         self._idle: OrderedDict[int, None] = (
@@ -27,9 +28,12 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def length(self, sequence: Sequence) -> int:
+        return self.virtual + len(sequence.token_ids)
+
     def reuse_prefix(self, sequence: Sequence) -> None:
         """Starts a sequence on cached pages. Its last token is left out: it must give logits."""
-        for key in _keys(sequence, (len(sequence.token_ids) - 1) // PAGE):
+        for key in _keys(sequence, (self.length(sequence) - 1) // PAGE, self.virtual):
             if key not in self._page_of:
                 break
             self._hold(sequence, self._page_of[key])
@@ -58,7 +62,9 @@ class PagePool:
         first = sequence.computed // PAGE
         if end // PAGE > first:
             for key, page in zip(
-                _keys(sequence, end // PAGE)[first:], sequence.pages[first:], strict=False
+                _keys(sequence, end // PAGE, self.virtual)[first:],
+                sequence.pages[first:],
+                strict=False,
             ):
                 if key not in self._page_of:
                     self._page_of[key], self._key_of[page] = page, key
@@ -78,10 +84,18 @@ class PagePool:
         sequence.pages.append(page)
 
 
-def _keys(sequence: Sequence, count: int) -> list[bytes]:
+def cached_tokens(sequence: Sequence, start: int, end: int, virtual: int) -> list[int]:
+    """The tokens at these places in the cache. A 0 stands in for each virtual one."""
+    own = sequence.token_ids[max(start - virtual, 0) : max(end - virtual, 0)]
+    return [0] * (end - start - len(own)) + own
+
+
+def _keys(sequence: Sequence, count: int, virtual: int) -> list[bytes]:
     """A key for each of the first pages, which stands for all tokens up to that page's end."""
     keys = sequence.page_keys
     for page in range(len(keys), count):
-        tokens = array("i", sequence.token_ids[page * PAGE : (page + 1) * PAGE]).tobytes()
+        tokens = array(
+            "i", cached_tokens(sequence, page * PAGE, (page + 1) * PAGE, virtual)
+        ).tobytes()
         keys.append(hashlib.blake2b((keys[-1] if keys else b"") + tokens, digest_size=16).digest())
     return keys[:count]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from strop.engine.pages import pages_for
+from strop.engine.pages import cached_tokens, pages_for
 from strop.engine.scheduler import Span
 from strop.kernels.layouts import PAGE, Attention, LayerCache, PagedLayout
 from strop.model import Model
@@ -31,14 +31,19 @@ class Runner:
 
     def logits(self, spans: list[Span], wanted: list[int]) -> Tensor:
         """Runs all spans. Returns the logits after the last token of those that are `wanted`."""
-        layout = _layout(spans)
+        layout, virtual = _layout(spans), self.model.virtual_tokens
+        stand_ins = np.flatnonzero(layout.positions < virtual)
+        prefix = (
+            self.model.prefix.past(self.model.dtype) if self.model.prefix and len(stand_ins) else {}
+        )
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+            if prefix:
+                k, v = k.clone(), v.clone()
+                k[stand_ins], v[stand_ins] = (p[layout.positions[stand_ins]] for p in prefix[layer])
             return self.model.kernels.paged_attention(q, k, v, self.caches[layer], layout, how)
 
-        tokens = np.array(
-            [t for sequence, start, end in spans for t in sequence.token_ids[start:end]]
-        )
+        tokens = np.array([token for span in spans for token in cached_tokens(*span, virtual)])
         rows = (layout.starts[1:] - 1)[wanted]
         return self.model.head.logits(
             self.model.hidden_states(tokens, layout.positions, rows, attend)

@@ -17,8 +17,10 @@ class Span(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pages: int, max_batch_size: int, max_step_tokens: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(
+        self, pages: int, max_batch_size: int, max_step_tokens: int, virtual: int = 0
+    ) -> None:
+        self.pool = PagePool(pages, virtual)
         self.max_batch_size, self.max_step_tokens = max_batch_size, max_step_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -36,11 +38,11 @@ class Scheduler:
             len(spans) < len(self.running) or (preemptions == self.preemptions and self._admit())
         ):
             sequence = self.running[len(spans)]
-            if not self.pool.grow(sequence, len(sequence.token_ids)):
+            if not self.pool.grow(sequence, self.pool.length(sequence)):
                 self._requeue(self.running.pop())
                 self.preemptions += 1
                 continue
-            end = min(len(sequence.token_ids), sequence.computed + budget)
+            end = min(self.pool.length(sequence), sequence.computed + budget)
             # A layer writes all keys before it reads any, so this very step can reuse these pages.
             self.pool.publish(sequence, end)
             spans.append(Span(sequence, sequence.computed, end))
@@ -80,7 +82,7 @@ class Scheduler:
         """Forgets all keys and values. Sequences keep their tokens, and compute them again."""
         while self.running:
             self._requeue(self.running.pop())
-        self.pool = PagePool(pages)
+        self.pool = PagePool(pages, self.pool.virtual)
 
     def _admit(self) -> bool:
         if not self.waiting:
@@ -91,7 +93,7 @@ class Scheduler:
             return False
         self.pool.reuse_prefix(sequence)
         # Without a spare page for each running sequence, the newcomer would soon be preempted.
-        if not self.pool.grow(sequence, len(sequence.token_ids)) or self.pool.free < len(
+        if not self.pool.grow(sequence, self.pool.length(sequence)) or self.pool.free < len(
             self.running
         ):
             self.pool.release(sequence)

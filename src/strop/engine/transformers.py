@@ -10,6 +10,7 @@ from torch import Tensor
 from strop.engine.protocol import Engine
 from strop.engine.sampler import sample_next
 from strop.engine.sequence import Sequence
+from strop.errors import StropError
 from strop.model import Model
 from strop.options import EngineOptions
 
@@ -18,6 +19,8 @@ class TransformersEngine(Engine):
     """Transformers keeps the model's state. Strop's sampler still picks every token."""
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
+        if model.prefix:
+            raise StropError("Only the built-in engine runs a prefix. Use infer_backend auto.")
         super().__init__(model, options)
         self.waiting: list[Sequence] = []
 

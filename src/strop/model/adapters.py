@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Set
+from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
+from torch import Tensor
 from transformers import Conv1D
 
 from strop.errors import StropError
 from strop.model.scores import MODULES
+from strop.model.targets import expert_weights, find_lora_targets, matching
 from strop.model.token_rows import token_rows
 from strop.model.vocabulary import embedding_layers, grow_vocabulary, starting_rows
 from strop.options import TrainOptions
@@ -25,8 +27,10 @@ def read_adapter_config(network: Any, name: str) -> Any:
     if not (path := find_file(name, WEIGHTS)):
         raise StropError(f"The adapter {name} has no {WEIGHTS}.")
     config = PeftConfig.from_pretrained(name)
+    if config.peft_type == "PREFIX_TUNING" and config.task_type == "CAUSAL_LM":
+        return config
     if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
-        raise StropError(f"The adapter {name} is not an ordinary LoRA adapter.")
+        raise StropError(f"The adapter {name} is not an ordinary LoRA adapter or prefix.")
     # A score head is loaded apart, onto the causal model.
     config.task_type = "CAUSAL_LM"
     config.modules_to_save = [m for m in config.modules_to_save or [] if m not in MODULES] or None
@@ -39,7 +43,7 @@ def read_adapter_config(network: Any, name: str) -> Any:
 
 
 def trained_tokens(config: Any) -> set[int]:
-    indices = config.trainable_token_indices or []
+    indices = getattr(config, "trainable_token_indices", None) or []
     return set().union(*indices.values()) if isinstance(indices, dict) else set(indices)
 
 
@@ -53,20 +57,29 @@ def load_adapter(network: Any, name: str, config: Any, trainable: bool) -> Any:
         )
 
 
-def new_adapter(network: Any, options: TrainOptions, tokens: list[int], new: Set[int]) -> Any:
-    """It also trains the embedding rows of `tokens`, of which some may be `new`."""
+def lora_config(network: Any, options: TrainOptions) -> Any:
     from peft import LoraConfig
 
-    config = LoraConfig(
+    modules = dict(network.named_modules())
+    whole = matching(modules, options.additional_target, "additional_target")
+    # PEFT has no DoRA for experts.
+    targets = find_lora_targets(network, options.lora_target, with_experts=not options.use_dora)
+    inside = tuple(f"{name}." for name in whole)
+    layers, experts = ([t for t in part if not f"{t}.".startswith(inside)] for part in targets)
+    ends = _embedding_names(network)
+    is_tied = len(embedding_layers(network)) == 1 and not whole.isdisjoint(ends)
+    return LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha or 2 * options.lora_rank,
-        target_modules="all-linear",
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in network.modules()),
+        target_modules=layers,
+        target_parameters=experts,
+        modules_to_save=sorted(whole | set(ends) if is_tied else whole) or None,
+        ensure_weight_tying=is_tied,
+        use_rslora=options.use_rslora,
+        use_dora=options.use_dora,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in modules.values()),
     )
-    with torch.random.fork_rng(devices=[]):  # PEFT draws from the global generator
-        torch.default_generator.manual_seed(options.seed)
-        return _build(network, config, tokens, new)
 
 
 def widen_adapter(network: Any, name: str, config: Any, tokens: list[int], new: Set[int]) -> Any:
@@ -76,8 +89,7 @@ def widen_adapter(network: Any, name: str, config: Any, tokens: list[int], new: 
     if trained_tokens(config) or config.modules_to_save:
         raise StropError(f"The adapter {name} can't take more tokens. Use tuner_type full.")
     config.inference_mode = False
-    with torch.random.fork_rng(devices=[]):
-        adapter = _build(network, config, tokens, new)
+    adapter = build_adapter(network, config, tokens, new)
     state = get_peft_model_state_dict(adapter, save_embedding_layers=False)
     saved = load_peft_weights(name, device="cpu")
     if missing := [key for key in state if key not in saved and "token_adapter" not in key]:
@@ -86,17 +98,35 @@ def widen_adapter(network: Any, name: str, config: Any, tokens: list[int], new: 
     return adapter
 
 
-def _build(network: Any, config: Any, tokens: list[int], new: Set[int]) -> Any:
+def build_adapter(network: Any, config: Any, tokens: list[int], new: Set[int]) -> Any:
+    """It also trains the embedding rows of `tokens`, of which some may be `new`."""
     from peft import get_peft_model
 
     names = _embedding_names(network)[: len(embedding_layers(network))]
-    if tokens:
-        config.trainable_token_indices = dict.fromkeys(names, tokens) if len(names) > 1 else tokens
+    by_row = [name for name in names if name not in (config.modules_to_save or ())]
+    if tokens and by_row:
+        config.trainable_token_indices = dict.fromkeys(by_row, tokens) if len(names) > 1 else tokens
     adapter = get_peft_model(network, config)
-    for layer in names:
-        if trained := token_rows(network.get_submodule(layer)):
+    for layer in map(network.get_submodule, names if tokens else ()):
+        if trained := token_rows(layer):
             trained.rows.data = starting_rows(trained.base.weight.detach(), tokens, new)
+        else:
+            weight = layer.weight.detach()
+            weight[tokens] = starting_rows(weight, tokens, new).to(weight.dtype)
     return adapter
+
+
+def save_adapter(network: Any, adapter: Any, state: dict[str, Tensor], folder: Path) -> None:
+    if expert_weights(network):
+        # PEFT shortens the names, and on loading would take `gate_proj` to mean the experts too.
+        adapter.active_peft_config.target_modules = {
+            name
+            for name, layer in network.named_modules()
+            if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name")
+        }
+    ends = network.get_input_embeddings(), network.get_output_embeddings()
+    adapted = any(hasattr(layer, "base_layer") for layer in ends)
+    adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=adapted)
 
 
 def _embedding_names(network: Any) -> list[str]:

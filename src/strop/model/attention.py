@@ -21,9 +21,12 @@ class Attend(Protocol):
 class AttendToAncestors:
     """Attention within a Stream, and to the prefix that precedes all of it."""
 
-    def __init__(self, stream: Stream, kernels: Kernels, past: Past | None = None) -> None:
-        before = int(stream.positions[0])
-        positions = np.concatenate([np.arange(before), stream.positions])
+    def __init__(
+        self, stream: Stream, kernels: Kernels, past: Past | None = None, virtual: int = 0
+    ) -> None:
+        """`past` starts with the keys and values of `virtual` tokens that no sample has."""
+        before = int(stream.positions[0]) + virtual
+        positions = np.concatenate([np.arange(before), stream.positions + virtual])
         ends = np.concatenate([np.full(before, len(positions)), stream.ends + before])
         self.layout, self.kernels, self.past = TreeLayout(positions, ends), kernels, past
         self.recorded: Past | None = None  # set to {} to collect the keys and values

@@ -1,8 +1,11 @@
 """The protocol of the three paths through a model, and the two that run Transformers' modules."""
 
+from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -11,6 +14,7 @@ from transformers import AttentionInterface, GradientCheckpointingLayer
 
 from strop.kernels.layouts import Attention
 from strop.model.attention import Attend, window_of
+from strop.stream import Stream, build_stream
 
 
 class UnsupportedError(Exception):
@@ -39,7 +43,8 @@ def recompute_in_backward(layers: list[Any]) -> None:
 def _call_checkpointed(forward: Any, *arguments: Any, **keywords: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
-    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
+    replayable = partial(copy_context().run, forward, **keywords)  # with this pass's noise
+    return checkpoint(replayable, *arguments, use_reentrant=False)
 
 
 class _ModuleDecoder:
@@ -78,6 +83,8 @@ class PaddedDecoder(_ModuleDecoder):
     def __init__(self, network: Any, with_head: bool = False) -> None:
         super().__init__(network)
         self.with_head = with_head  # returns logits, for heads that Strop can't reproduce
+        # With such RoPE, a longer neighbour would change a leaf's angles.
+        self.runs_alone = rope_depends_on_length(network.config.get_text_config())
 
     def __call__(
         self, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Attend
@@ -87,7 +94,9 @@ class PaddedDecoder(_ModuleDecoder):
         leaves = [runs[0]]
         for run in runs[1:]:
             leaves.append(torch.cat([leaves[-1][: positions[run[0]]], run]))
-        outputs = self._run(pad_sequence([token_ids[leaf] for leaf in leaves], batch_first=True))
+        inputs = [token_ids[leaf] for leaf in leaves]
+        batches = [[ids] for ids in inputs] if self.runs_alone else [inputs]
+        outputs = [out for ids in batches for out in self._run(pad_sequence(ids, batch_first=True))]
         own_parts = [out[positions[run]] for out, run in zip(outputs, runs, strict=True)]
         return torch.cat(own_parts)[rows]
 
@@ -95,6 +104,19 @@ class PaddedDecoder(_ModuleDecoder):
         if self.with_head:
             return self.network(input_ids=batch, use_cache=False).logits
         return self.network.base_model(input_ids=batch, use_cache=False).last_hidden_state
+
+
+def without_sharing(stream: Stream) -> Stream:
+    """Each sample as a leaf of its own, for models where even a prefix depends on what follows."""
+    parts = [build_stream([sample]) for sample in stream.samples]
+    starts = np.cumsum([0, *(len(part.token_ids) for part in parts[:-1])])
+    return replace(
+        stream,
+        token_ids=np.concatenate([part.token_ids for part in parts]),
+        positions=np.concatenate([part.positions for part in parts]),
+        ends=np.concatenate([part.ends + at for part, at in zip(parts, starts, strict=True)]),
+        predictors=np.concatenate([p.predictors + at for p, at in zip(parts, starts, strict=True)]),
+    )
 
 
 def require_plain_attention(config: Any) -> None:

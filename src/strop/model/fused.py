@@ -76,7 +76,7 @@ class FusedLayer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The layer's input is `x + residual`, and so is its output, for `rows` or for all."""
         kernels = self.kernels
-        x, residual = kernels.add_rms_norm(x, residual, *self.norms[0])
+        x, residual = _add_norm(kernels, x, residual, *self.norms[0])
         qkv = self.qkv(x)
         if self.head_norms:
             qkv = self._normalize_heads(qkv)
@@ -85,16 +85,23 @@ class FusedLayer(nn.Module):
         x = attend(self.index, q, k, v, how).flatten(1)
         if rows is not None:
             x, residual = x[rows], residual[rows]
-        x, residual = kernels.add_rms_norm(self.out(x), residual, *self.norms[1])
+        x, residual = _add_norm(kernels, self.out(x), residual, *self.norms[1])
         return self.down(kernels.swiglu(self.gate_up(x))), residual
 
     def _normalize_heads(self, qkv: Tensor) -> Tensor:
         *q_and_k, v = qkv.split(self.qkv.widths, dim=1)
         parts = [
-            self.kernels.add_rms_norm(part.reshape(-1, len(weight)), None, weight, epsilon)[0]
+            _add_norm(self.kernels, part.reshape(-1, len(weight)), None, weight, epsilon)[0]
             for part, (weight, epsilon) in zip(q_and_k, self.head_norms, strict=True)
         ]
         return torch.cat([*(part.view(len(qkv), -1) for part in parts), v], dim=1)
+
+
+def _add_norm(
+    kernels: Kernels, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    normalized, total = kernels.add_rms_norm(x, residual, weight, epsilon)
+    return normalized.to(x.dtype), total  # the weight may be wider, with upcast_layernorm
 
 
 def _settings(norm: Any) -> tuple[Tensor, float]:
@@ -122,7 +129,7 @@ class FusedDecoder:
             how = Attention(layer.scale, window_of(self.body.config, layer.index))
             wanted = rows if layer is self.layers[-1] else None
             x, residual = layer(x, residual, (cos, sin), attend, how, wanted)
-        return self.kernels.add_rms_norm(x, residual, *_settings(self.body.norm))[0]
+        return _add_norm(self.kernels, x, residual, *_settings(self.body.norm))[0]
 
     def checkpoint_activations(self) -> None:
         recompute_in_backward(self.layers)

@@ -5,32 +5,31 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
-from strop.console import say
 from strop.data.dataset import AddedTokens
 from strop.data.renderer import Renderer
 from strop.errors import StropError
 from strop.kernels import select_kernels
-from strop.model.adapters import (
-    load_adapter,
-    new_adapter,
-    read_adapter_config,
-    trained_tokens,
-    widen_adapter,
-)
 from strop.model.decoder import UnsupportedError
+from strop.model.experts import keep_experts_unmerged
 from strop.model.fused import is_llama_shaped
 from strop.model.hardware import choose_device, fastest_dtype
 from strop.model.model import Model
+from strop.model.noise import add_dropout, add_neftune
 from strop.model.paths import choose_path
+from strop.model.precision import cast_down, upcast_norms
+from strop.model.prefix import load_prefix, new_prefix
+from strop.model.projection import WeightVersion
+from strop.model.quantization import quantized_loading, settle_quantized
 from strop.model.scores import Scoring, attach_head
 from strop.model.token_rows import embed_rows_directly
-from strop.model.vocabulary import embedding_layers, prepare_unlearnt, starting_rows, unlearnt_rows
+from strop.model.tuning import set_up_tuning
+from strop.model.vocabulary import unlearnt_rows
 from strop.model.weights import TrainableWeights
 from strop.options import EngineOptions, TrainOptions
+from strop.options.tuning import QuantizationOptions
 from strop.runs.source import Source, loading
 
 
@@ -47,7 +46,7 @@ def load_model(
     if options.dtype != "auto":
         return load(getattr(torch, options.dtype))
     if_fused, otherwise = fastest_dtype(device, fused=True), fastest_dtype(device, fused=False)
-    if if_fused != otherwise and options.infer_backend != "transformers":
+    if if_fused != otherwise and options.infer_backend != "transformers" and not _bits(options):
         with suppress(UnsupportedError):
             return load(if_fused, fused_only=True)
     return load(otherwise)
@@ -63,33 +62,67 @@ def _load(
     dtype: torch.dtype,
     fused_only: bool = False,
 ) -> Model:
-    tuner = options.tuner_type if isinstance(options, TrainOptions) else None
+    training = options if isinstance(options, TrainOptions) else None
+    trains_base = training is not None and training.tuner_type in ("full", "freeze")
+    stored = torch.float32 if trains_base else dtype
     with loading(source.name):
-        network = _load_network(source, torch.float32 if tuner == "full" else dtype, scoring)
+        network = _load_network(source, stored, scoring, _bits(options), device)
     if fused_only and not is_llama_shaped(network):
         raise UnsupportedError
-    with loading(source.name):
-        adapter, tokens = _adapt(network, source, renderer, options, added)
-    if tuner == "full":
-        network, adapter = adapter.merge_and_unload() if adapter else network, None
-        network.requires_grad_(True)
-    network.to(device).eval()  # the model's own dropout stays off
-    originals = _cast_down(network, dtype) if tuner == "full" else {}
-    if scoring:
-        with loading(source.name):
-            attach_head(network, source, scoring)
-    weights = TrainableWeights(network, originals)
-    weights.unlearnt = unlearnt_rows(network, weights, tokens)
+    with loading(source.name), torch.random.fork_rng(devices=[]):
+        # PEFT draws from the global generator.
+        torch.default_generator.manual_seed(training.seed if training else 0)
+        tuning = set_up_tuning(network, source, renderer, options, added)
     if fused_only and not is_llama_shaped(network):  # the adapter may have changed that
         raise UnsupportedError
-    decoder, head = choose_path(network, select_kernels(device, dtype), weights.version, fused_only)
+    originals = cast_down(network, dtype, device) if trains_base else {}
+    network.to(device).eval()  # the model's own dropout stays off
+    keep_experts_unmerged(network)
+    if training:
+        _add_noise(network, training)
+        if training.upcast_layernorm:
+            upcast_norms(network, dtype, originals)
+    version, kernels = WeightVersion(), select_kernels(device, dtype)
+    decoder, head = choose_path(network, kernels, version, fused_only)
     embed_rows_directly(network.get_input_embeddings())
-    if scoring and getattr(decoder, "with_head", False):
-        raise StropError("Strop can't reach this model's hidden states, which a score head reads.")
-    return Model(network, adapter, weights, renderer, decoder, head, scoring)
+    if tuning.prefix_length:
+        if scoring and scoring.kind == "score":
+            raise StropError("A prefix can't be saved with a score head. Use tuner_type lora.")
+        prefix = new_prefix(tuning.prefix_length, decoder, kernels, renderer, device)
+        network.learned_prefix = prefix.requires_grad_(training is not None)
+        if source.adapter:
+            with loading(source.name):
+                load_prefix(prefix, source.adapter)
+    if scoring:
+        if getattr(decoder, "with_head", False):
+            raise StropError("Strop can't reach this model's hidden states, which a head reads.")
+        with loading(source.name):
+            attach_head(network, source, scoring)
+    weights = TrainableWeights(network, originals, version)
+    weights.unlearnt = unlearnt_rows(network, weights, tuning.tokens)
+    return Model(
+        network, tuning.adapter, weights, renderer, decoder, head, scoring, tuning.inherited
+    )
 
 
-def _load_network(source: Source, dtype: torch.dtype, scoring: Scoring | None) -> Any:
+def _bits(options: EngineOptions) -> int | None:
+    return options.quantization_bit if isinstance(options, QuantizationOptions) else None
+
+
+def _add_noise(network: Any, options: TrainOptions) -> None:
+    if options.lora_dropout and options.applies("lora_dropout"):
+        add_dropout(network, options.lora_dropout)
+    if options.neftune_noise_alpha and options.applies("neftune_noise_alpha"):
+        add_neftune(network, options.neftune_noise_alpha)
+
+
+def _load_network(
+    source: Source,
+    dtype: torch.dtype,
+    scoring: Scoring | None,
+    bits: int | None,
+    device: torch.device,
+) -> Any:
     logging.disable_progress_bar()
     network, report = AutoModelForCausalLM.from_pretrained(
         source.base,
@@ -97,7 +130,10 @@ def _load_network(source: Source, dtype: torch.dtype, scoring: Scoring | None) -
         use_safetensors=True,
         trust_remote_code=source.trust_remote_code,
         output_loading_info=True,
+        **(quantized_loading(bits, dtype, device) if bits else {}),
     )
+    if bits:
+        settle_quantized(network)
     unread = {"lm_head.weight"} if scoring and scoring.kind == "score" else set()
     if missing := sorted(set(report["missing_keys"]) - unread):
         raise StropError(
@@ -106,39 +142,3 @@ def _load_network(source: Source, dtype: torch.dtype, scoring: Scoring | None) -
     # Only the caller's options shape sampling. The renderer keeps the model's settings for saving.
     network.generation_config = GenerationConfig()
     return network.requires_grad_(False)
-
-
-def _adapt(
-    network: Any, source: Source, renderer: Renderer, options: EngineOptions, added: AddedTokens
-) -> tuple[Any | None, list[int]]:
-    """The adapter, if there is one, and the tokens that the model has yet to learn."""
-    config = read_adapter_config(network, source.adapter) if source.adapter else None
-    if not isinstance(options, TrainOptions):
-        return source.adapter and load_adapter(network, source.adapter, config, False), []
-    teaches, new = options.stage in ("pt", "sft") and not options.classifies, set(renderer.new_ids)
-    tokens = prepare_unlearnt(network, renderer, added.read, added.written if teaches else set())
-    if config and (config.modules_to_save or trained_tokens(config)) and not new:
-        tokens = []  # it has its own embeddings
-    if names := " ".join(renderer.tokenizer.convert_ids_to_tokens(tokens)):
-        if not teaches:
-            raise StropError(f"The model has no embeddings for {names}. Teach it with stage sft.")
-        say(f"The model has not learnt these tokens, so their embeddings are trained: {names:.300}")
-    if options.tuner_type == "full":
-        for layer in embedding_layers(network) if tokens else ():
-            layer.weight[tokens] = starting_rows(layer.weight, tokens, new)
-        return source.adapter and load_adapter(network, source.adapter, config, False), tokens
-    if not source.adapter:
-        return new_adapter(network, options, tokens, new), tokens
-    if tokens:
-        return widen_adapter(network, source.adapter, config, tokens, new), tokens
-    return load_adapter(network, source.adapter, config, True), []
-
-
-def _cast_down(network: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Casts the parameters, but not buffers such as RoPE's. Returns their fp32 values."""
-    originals = {}
-    for name, parameter in network.named_parameters():
-        if parameter.dtype != dtype:
-            originals[name] = parameter.detach()
-            parameter.data = parameter.data.to(dtype)
-    return originals

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,16 @@ from torch import Tensor
 
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample
+from strop.errors import StropError
+from strop.model.adapters import save_adapter
 from strop.model.attention import Attend, AttendToAncestors, Past
-from strop.model.decoder import Decoder, rope_depends_on_length
+from strop.model.decoder import Decoder, without_sharing
 from strop.model.head import Head, find_targets
+from strop.model.noise import NoisyPass, noisy
+from strop.model.prefix import Prefix
 from strop.model.readout import Readout
 from strop.model.scores import Scoring, save_head
+from strop.model.stacking import join_factors
 from strop.model.weights import TrainableWeights
 from strop.stream import Plan, Stream, Trunk, plan_micro_batches
 
@@ -24,17 +29,26 @@ class Model:
     """One set of weights, for the trainer and the engine alike."""
 
     network: Any  # the Transformers model
-    adapter: Any | None  # the PEFT model around it
+    adapter: Any | None  # the PEFT model around it, for LoRA
     weights: TrainableWeights
     renderer: Renderer
     decoder: Decoder
     head: Head
     scoring: Scoring | None = None
+    adapter_options: dict[str, Any] = field(default_factory=dict)  # those that its adapter settles
 
     def __post_init__(self) -> None:
         self.device: torch.device = self.network.device
         self.dtype: torch.dtype = self.network.dtype
         self.kernels = self.head.kernels
+        self.prefix: Prefix | None = getattr(self.network, "learned_prefix", None)
+        self.virtual_tokens = self.prefix.length if self.prefix else 0
+        # Learned positions end where the context does, and a prefix takes the first of them.
+        has_rope = getattr(self.network.config.get_text_config(), "rope_parameters", None)
+        self._is_shortened = bool(self.prefix) and not has_rope
+        if self._is_shortened:
+            self.renderer.context_length -= self.virtual_tokens
+        self._noise: NoisyPass | None = None
 
     def hidden_states(
         self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, attend: Attend
@@ -52,8 +66,11 @@ class Model:
         To get gradients, call `backward` on each loss before asking for the next, and go on to the
         end: shared prefixes get their backward pass once all their branches have had theirs.
         """
-        if rope_depends_on_length(self.network.config.get_text_config()):
-            budget = 1  # a longer neighbour would change a sample's positions
+        lengths, room = [len(sample.token_ids) for sample in samples], self.renderer.context_length
+        if self._is_shortened and max(lengths, default=0) > room:
+            raise StropError(f"The prefix leaves room for {room} tokens. Set max_length to that.")
+        if self._noise and samples:
+            self._noise = self._noise._replace(length=sum(lengths) / len(lengths))
         return self._walk(plan_micro_batches(samples, budget, self.decoder.uses_attend), None)
 
     @torch.no_grad()
@@ -72,27 +89,36 @@ class Model:
 
     @contextmanager
     def noise(self, seed: int) -> Iterator[None]:
-        """Inside, forward passes have the run's dropout and NEFTune noise, drawn from `seed`."""
-        yield
+        """Inside, passes with gradients have the run's dropout and NEFTune, drawn from `seed`."""
+        self._noise = NoisyPass(seed, number=0, length=1)
+        try:
+            yield
+        finally:
+            self._noise = None
 
     def save(self, folder: Path) -> None:
         """A plain PEFT adapter or Transformers model, in fp32 so that no update is rounded away."""
+        if self.prefix:
+            self.prefix.save(folder, self.network.name_or_path)
+        else:
+            self._save_weights(folder)
+        if self.scoring:
+            save_head(self.network, self.scoring, folder)
+        self.renderer.save(folder)
+
+    def _save_weights(self, folder: Path) -> None:
         # Tied names get the same master, so they are still seen as tied.
         named = (self.adapter or self.network).state_dict(keep_vars=True).items()
         state = {name: self.weights.master_of(tensor).detach() for name, tensor in named}
         if self.scoring and self.network.score.bias is not None:  # it gets a file of its own
             state = {name: value for name, value in state.items() if not name.startswith("score.")}
         if self.adapter:
-            ends = self.network.get_input_embeddings(), self.network.get_output_embeddings()
-            adapted = any(hasattr(layer, "base_layer") for layer in ends)
-            self.adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=adapted)
+            join_factors(self.adapter, state)
+            save_adapter(self.network, self.adapter, state, folder)
         else:
             self.network.save_pretrained(folder, state_dict=state)
             self.network.config.dtype = torch.float32
             self.network.config.save_pretrained(folder)
-        if self.scoring:
-            save_head(self.network, self.scoring, folder)
-        self.renderer.save(folder)
 
     def _walk(self, plan: Plan, past: Past | None) -> Iterator[tuple[list[Sample], Readout]]:
         for piece in plan:
@@ -104,10 +130,9 @@ class Model:
     def _walk_trunk(
         self, trunk: Trunk, past: Past | None
     ) -> Iterator[tuple[list[Sample], Readout]]:
-        prefix = trunk.prefix
-        attend = AttendToAncestors(prefix, self.kernels, past)
+        attend = self._attend(trunk.prefix, past)
         attend.recorded = recorded = Past()
-        self.hidden_states(prefix.token_ids, prefix.positions, np.zeros(1, np.int64), attend)
+        self._run(trunk.prefix, np.zeros(1, np.int64), attend)
         attend.recorded = None
         # The branches see detached copies, which collect the gradient that the trunk is owed.
         leaves = {layer: (_leaf(k), _leaf(v)) for layer, (k, v) in recorded.items()}
@@ -122,11 +147,25 @@ class Model:
             torch.autograd.backward([tensor for tensor, _ in owed], [grad for _, grad in owed])
 
     def _read(self, stream: Stream, past: Past | None) -> Readout:
+        if getattr(self.decoder, "runs_alone", False):
+            stream = without_sharing(stream)
         targets, which = find_targets(stream)
-        attend = AttendToAncestors(stream, self.kernels, past)
-        hidden = self.hidden_states(stream.token_ids, stream.positions, targets.rows, attend)
+        hidden = self._run(stream, targets.rows, self._attend(stream, past))
         order, score = torch.from_numpy(which).to(self.device), getattr(self.network, "score", None)
         return Readout(hidden, targets, order, self.head, self.renderer.stop_ids, score)
+
+    def _attend(self, stream: Stream, past: Past | None) -> AttendToAncestors:
+        if self.prefix and not past:  # a trunk's keys and values include the prefix
+            past = self.prefix.past(self.dtype)
+        return AttendToAncestors(stream, self.kernels, past, self.virtual_tokens)
+
+    def _run(self, stream: Stream, rows: np.ndarray, attend: Attend) -> Tensor:
+        noise = None
+        if self._noise and torch.is_grad_enabled():
+            noise = self._noise = self._noise._replace(number=self._noise.number + 1)
+        with noisy(noise):
+            positions = stream.positions + self.virtual_tokens
+            return self.hidden_states(stream.token_ids, positions, rows, attend)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

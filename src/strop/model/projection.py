@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from strop.kernels import Kernels
 from strop.kernels.reference import Adapted, Factor, Matrix
+from strop.model.noise import SeededDropout
 
 
 @dataclass
@@ -27,8 +28,8 @@ def is_plain_linear(layer: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Adapter:
-    down: Tensor  # PEFT's A
-    up: Tensor  # PEFT's B
+    down: Any  # PEFT's A, as a module
+    up: Any  # and its B
     scale: float
     outputs: slice  # its place in the joined output
     ranks: slice  # and among the joined ranks
@@ -46,22 +47,27 @@ class Projection:
         self.joined = _join_in_place(self.weights)
         self.adapters: list[_Adapter] = []
         self.rank = 0
+        self.dropout: SeededDropout | None = None  # the joined layers share one mask
         for index, layer in enumerate(layers):
             for name, down in getattr(layer, "lora_A", {}).items():
                 outputs = slice(sum(self.widths[:index]), sum(self.widths[: index + 1]))
                 ranks = slice(self.rank, self.rank + down.out_features)
-                up, scale = layer.lora_B[name].weight, layer.scaling[name]
-                self.adapters.append(_Adapter(down.weight, up, scale, outputs, ranks))
+                up, scale = layer.lora_B[name], layer.scaling[name]
+                self.adapters.append(_Adapter(down, up, scale, outputs, ranks))
+                if isinstance(dropout := layer.lora_dropout[name], SeededDropout):
+                    self.dropout = dropout
                 self.rank = ranks.stop
         # Layouts for the forward (False) and backward (True) product, made when first needed.
         self._bases: dict[bool, Matrix] = {}
         self._adapted: dict[bool, Adapted] = {}
+        self._apart: dict[bool, list[Matrix]] = {}  # A and B on their own, for dropout
         self._version = version.number
 
     def __call__(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            factors = [factor for adapter in self.adapters for factor in (adapter.down, adapter.up)]
-            out: Tensor = _Project.apply(self, x, *self.weights, *factors)
+            factors = [part.weight for one in self.adapters for part in (one.down, one.up)]
+            mask = self.dropout.mask(x) if self.dropout else None
+            out: Tensor = _Project.apply(self, x, mask, *self.weights, *factors)
         else:
             out = self.multiply(x)[0]
         return out + torch.cat(self.biases) if self.biases else out
@@ -70,11 +76,17 @@ class Projection:
     def trains_base(self) -> bool:
         return any(weight.requires_grad for weight in self.weights)
 
-    def multiply(self, x: Tensor, backward: bool = False) -> tuple[Tensor, Tensor | None]:
-        """`x @ W.T` (or `x @ W`, backward) with the adapters' share, and its low-rank step."""
+    def multiply(
+        self, x: Tensor, backward: bool = False, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`x @ W.T` (or `x @ W`, backward) with the adapters' share, and its low-rank step.
+
+        Dropout's `mask` applies to the adapters' input alone.
+        """
         if self._version != self.version.number:
             self._version = self.version.number
             self._adapted.clear()
+            self._apart.clear()
             if self.trains_base:
                 self._bases.clear()
         if backward not in self._bases:
@@ -82,18 +94,28 @@ class Projection:
             self._bases[backward] = self.kernels.prepare_matrix(weight)
         if not self.adapters:
             return self._bases[backward](x), None
+        if mask is not None:
+            return self._multiply_masked(x, backward, mask)
         if backward not in self._adapted:
             self._adapted[backward] = self._bases[backward].adapted(*self._factors(backward))
         return self._adapted[backward](x)
 
+    def _multiply_masked(self, x: Tensor, backward: bool, mask: Tensor) -> tuple[Tensor, Tensor]:
+        if backward not in self._apart:
+            weights = [factor.weight.to(x.dtype) for factor in self._factors(backward)]
+            self._apart[backward] = [self.kernels.prepare_matrix(weight) for weight in weights]
+        first, second = self._apart[backward]
+        low, out = first(x if backward else x * mask), self._bases[backward](x)
+        return out.addcmul_(second(low), mask) if backward else out.add_(second(low)), low
+
     @torch.no_grad()
     def _factors(self, backward: bool) -> tuple[Factor, Factor]:
         """All adapters as one: their A matrices stacked, and their B matrices on a diagonal."""
-        down = torch.cat([adapter.down for adapter in self.adapters]).float()
+        down = torch.cat([adapter.down.weight for adapter in self.adapters]).float()
         up = down.new_zeros(len(self.joined), self.rank)
         pattern = torch.zeros_like(up, dtype=torch.bool)
         for adapter in self.adapters:
-            up[adapter.outputs, adapter.ranks] = adapter.up * adapter.scale
+            up[adapter.outputs, adapter.ranks] = adapter.up.weight * adapter.scale
             pattern[adapter.outputs, adapter.ranks] = True
         if backward:
             return Factor(up.T, pattern.T), Factor(down.T)
@@ -112,25 +134,28 @@ def _join_in_place(weights: list[Tensor]) -> Tensor:
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, projection: Projection, x: Tensor, *parameters: Tensor) -> Tensor:
-        out, low = projection.multiply(x)
+    def forward(
+        ctx: Any, projection: Projection, x: Tensor, mask: Tensor | None, *parameters: Tensor
+    ) -> Tensor:
+        out, low = projection.multiply(x, mask=mask)
         ctx.projection = projection
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, low)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:]) else None, low, mask)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         projection: Projection = ctx.projection
-        (x, low), d_out = ctx.saved_tensors, gradients[0].contiguous()
-        d_x, d_low = projection.multiply(d_out, backward=True)
+        (x, low, mask), d_out = ctx.saved_tensors, gradients[0].contiguous()
+        d_x, d_low = projection.multiply(d_out, backward=True, mask=mask)
         d_weights = [None] * len(projection.weights)
         if projection.trains_base:
             d_weights = projection.kernels.prepare_matrix(x.T)(d_out.T).split(projection.widths)
         d_factors: list[Tensor | None] = [None for _ in range(2 * len(projection.adapters))]
         if d_low is not None and x is not None:
             product = projection.kernels.transposed_product
-            d_down, d_factors = product(d_low, x, 0, x.shape[1]), []
+            d_down, d_factors = product(d_low, x if mask is None else x * mask, 0, x.shape[1]), []
             for adapter in projection.adapters:
-                d_up = product(low[:, adapter.ranks], d_out, adapter.outputs.start, len(adapter.up))
+                first, count = adapter.outputs.start, adapter.up.out_features
+                d_up = product(low[:, adapter.ranks], d_out, first, count)
                 d_factors += [d_down[adapter.ranks], d_up.T * adapter.scale]
-        return None, d_x, *d_weights, *d_factors
+        return None, d_x, None, *d_weights, *d_factors

@@ -63,7 +63,7 @@ def starting_rows(weight: Tensor, tokens: list[int], new: Set[int]) -> Tensor:
     """A row of zeros would blow up the first norm's gradient, so it starts as new ones do."""
     rows, mean = weight[tokens].float(), _mean_row(weight)
     is_void = rows.norm(dim=1) < 1e-3 * mean.norm()
-    rows[is_void | torch.tensor([token in new for token in tokens])] = mean
+    rows[is_void | torch.tensor([token in new for token in tokens], device=rows.device)] = mean
     return rows
 
 
@@ -102,5 +102,6 @@ def _ends_answers(network: Any, renderer: Renderer, end: int) -> bool:
     (ids,) = renderer.pieces.encode(["".join(renderer.template.turn(_GREETING))])
     if renderer.answer_end.is_rendered and end in ids:
         ids = ids[: len(ids) - 1 - ids[::-1].index(end)]
-    logits = network(input_ids=torch.tensor([ids.tolist()]), use_cache=False).logits[0, -1]
+    batch = torch.tensor([ids.tolist()], device=network.device)
+    logits = network(input_ids=batch, use_cache=False).logits[0, -1]
     return bool(logits.float().softmax(-1)[end] > KNOWN_PROBABILITY)

@@ -23,9 +23,11 @@ class TrainableWeights:
     A parameter that is itself fp32 (as LoRA's factors are) is its own master.
     """
 
-    def __init__(self, network: nn.Module, originals: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, network: nn.Module, originals: Mapping[str, Tensor], version: WeightVersion
+    ) -> None:
         """`originals` are the fp32 values of parameters that have been cast down."""
-        self.version = WeightVersion()
+        self.version = version
         self.unlearnt: list[UnlearntRows] = []
         self.parameters = {n: p for n, p in network.named_parameters() if p.requires_grad}
         self.masters: dict[str, Tensor] = dict(self.parameters)
