@@ -35,16 +35,36 @@ class Job:
     def prompt_completion_rows(self) -> list[dict[str, Messages]]:
         return [{"prompt": turns[:-1], "completion": turns[-1:]} for turns in self.conversations]
 
+    @property
+    def pair_rows(self) -> list[dict[str, Messages]]:
+        """The rejected answer is the next row's."""
+        own = self.conversations
+        return [
+            {"prompt": turns[:-1], "chosen": turns[-1:], "rejected": following[-1:]}
+            for turns, following in zip(own, own[1:] + own[:1], strict=True)
+        ]
+
+    @property
+    def labelled_rows(self) -> list[dict[str, object]]:
+        return [row | {"label": i % 2 == 0} for i, row in enumerate(self.prompt_completion_rows)]
+
     def chat_file(self) -> str:
         write_chats(self.workload, Path(self.data), path := Path(self.scratch, "chats.jsonl"))
         return str(path)
 
     def timed_sft_tokens(self) -> int:
+        return self._timed_tokens(self.conversations)
+
+    def timed_pair_tokens(self) -> int:
+        rejected = [row["prompt"] + row["rejected"] for row in self.pair_rows]
+        return self._timed_tokens(self.conversations) + self._timed_tokens(rejected)
+
+    def _timed_tokens(self, rows: list[Messages]) -> int:
         """The whole length of every row of the timed steps, without padding."""
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self.model)
-        timed = self.conversations[self.workload.rows * self.workload.warmup_steps :]
+        timed = rows[self.workload.rows * self.workload.warmup_steps :]
         return sum(map(len, tokenizer.apply_chat_template(timed, return_dict=False)))
 
 

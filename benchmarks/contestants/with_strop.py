@@ -35,6 +35,18 @@ def sft(job: Job) -> tuple[int, float]:
     return job.timed_sft_tokens(), _train(job, stage="sft", dataset=job.prompt_completion_rows)[1]
 
 
+def dpo(job: Job) -> tuple[int, float]:
+    return job.timed_pair_tokens(), _train(job, stage="dpo", dataset=job.pair_rows)[1]
+
+
+def rm(job: Job) -> tuple[int, float]:
+    return job.timed_pair_tokens(), _train(job, stage="rm", dataset=job.pair_rows)[1]
+
+
+def kto(job: Job) -> tuple[int, float]:
+    return job.timed_sft_tokens(), _train(job, stage="kto", dataset=job.labelled_rows)[1]
+
+
 def grpo(job: Job) -> tuple[int, float]:
     return _train(
         job,

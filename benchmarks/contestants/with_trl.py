@@ -1,10 +1,23 @@
 import os
 import time
+from dataclasses import replace
+from typing import Any
 
 from datasets import Dataset, load_dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    KTOConfig,
+    KTOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 
 from contestants.step_timer import StepTimer
 from job import Job
@@ -13,17 +26,20 @@ from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, PEER_MICRO_BATCH, re
 LORA = LoraConfig(
     r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
 )
+PAIRS_PER_PASS = max(1, PEER_MICRO_BATCH // 2)
 
 
-def common_settings(job: Job, samples_per_step: int) -> dict[str, object]:
+def common_settings(
+    job: Job, samples_per_step: int, micro_batch: int = PEER_MICRO_BATCH
+) -> dict[str, object]:
     return {
         "output_dir": job.scratch,
         "use_cpu": True,
         "bf16": job.dtype == "bfloat16",
         "model_init_kwargs": {"dtype": job.dtype},
         "gradient_checkpointing": False,
-        "per_device_train_batch_size": PEER_MICRO_BATCH,
-        "gradient_accumulation_steps": samples_per_step // PEER_MICRO_BATCH,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": samples_per_step // micro_batch,
         "learning_rate": LEARNING_RATE,
         "max_steps": job.workload.steps,
         "logging_steps": 1,
@@ -48,16 +64,33 @@ def prepare(job: Job) -> tuple[int, float]:
 
 
 def sft(job: Job) -> tuple[int, float]:
-    timer = StepTimer()
     settings = common_settings(job, job.workload.rows)
-    SFTTrainer(
-        job.model,
-        args=SFTConfig(**settings, train_sampling_strategy="sequential"),
-        train_dataset=Dataset.from_list(job.prompt_completion_rows),
-        peft_config=LORA,
-        callbacks=[timer],
-    ).train()
-    return job.timed_sft_tokens(), sum(timer.seconds[job.workload.warmup_steps :])
+    config = SFTConfig(**settings, train_sampling_strategy="sequential")
+    return job.timed_sft_tokens(), _seconds(job, SFTTrainer, config, job.prompt_completion_rows)
+
+
+def dpo(job: Job) -> tuple[int, float]:
+    settings = common_settings(job, job.workload.rows, PAIRS_PER_PASS)
+    config = DPOConfig(**settings, train_sampling_strategy="sequential")
+    return job.timed_pair_tokens(), _seconds(job, DPOTrainer, config, job.pair_rows)
+
+
+def rm(job: Job) -> tuple[int, float]:
+    settings = common_settings(job, job.workload.rows, PAIRS_PER_PASS)
+    config = RewardConfig(**settings, train_sampling_strategy="sequential")
+    lora = replace(LORA, task_type="SEQ_CLS")
+    return job.timed_pair_tokens(), _seconds(job, RewardTrainer, config, job.pair_rows, lora)
+
+
+def kto(job: Job) -> tuple[int, float]:
+    # Its baseline swaps answers within a micro-batch, so that needs two rows.
+    settings = common_settings(job, job.workload.rows, max(2, PEER_MICRO_BATCH))
+    config = KTOConfig(**settings, train_sampling_strategy="sequential")
+    # It always shuffles. Undo that beforehand, so that the timed steps get the counted rows.
+    rows = job.labelled_rows
+    order = Dataset.from_dict({"place": range(len(rows))}).shuffle(seed=config.seed)["place"]
+    placed = [row for _, row in sorted(zip(order, rows, strict=True))]
+    return job.timed_sft_tokens(), _seconds(job, KTOTrainer, config, placed)
 
 
 def grpo(job: Job) -> tuple[int, float]:
@@ -82,3 +115,14 @@ def grpo(job: Job) -> tuple[int, float]:
     )
     trainer.train()
     return trainer.state.num_input_tokens_seen, sum(timer.seconds)
+
+
+def _seconds(
+    job: Job, trainer: type, config: Any, rows: list[Any], lora: LoraConfig = LORA
+) -> float:
+    """Of the timed steps. Nothing is precomputed, so they include any reference pass."""
+    timer, dataset = StepTimer(), Dataset.from_list(rows)
+    trainer(
+        job.model, args=config, train_dataset=dataset, peft_config=lora, callbacks=[timer]
+    ).train()
+    return sum(timer.seconds[job.workload.warmup_steps :])
