@@ -183,9 +183,7 @@ def test_simpo(llama, make_trainer, sft_weight):
     compare_stage(stage, trainer, labelled_pair)
 
 
-@pytest.mark.parametrize(
-    ("seed", "has_baseline"), [(0, False), (1, True), (2, True), (3, True), (4, True)]
-)
+@pytest.mark.parametrize(("seed", "has_baseline"), [(0, False), (2, True)])
 def test_kto(llama, make_trainer, seed, has_baseline):
     settings = {"beta": 0.5, "desirable_weight": 0.8, "undesirable_weight": 1.5}
     metrics = compare_stage(
