@@ -203,7 +203,7 @@ def stale_rollouts(network):
     """Two groups, whose old, reference and sampler log-probs all differ from the policy's."""
     random, samples = np.random.default_rng(0), []
     prompts = [random.integers(4, VOCABULARY, length).tolist() for length in (5, 12)]
-    shapes = [
+    shapes = [  # length, advantage, and how far the old log-probs have drifted
         (9, 1.2, -0.5),
         (2, -0.7, 0.5),
         (14, -0.5, 0),
