@@ -58,7 +58,7 @@ def test_kl():
     objective = GrpoObjective(epsilon=0.2, beta=0.1, importance_cap=2)
     loss, gradient, _ = loss_and_gradient(objective, [0.2], [sample(0, [0.2], reference=[0.4])])
     assert loss == pytest.approx(0.1 * (2 - math.log(2) - 1))
-    assert gradient == pytest.approx([-0.1])
+    assert gradient == pytest.approx([0.1 * math.log(0.2 / 0.4)])
 
 
 def test_samples_that_are_not_run_still_count_in_the_denominator(llama):

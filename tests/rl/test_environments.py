@@ -71,7 +71,7 @@ def test_a_tool_that_fails_or_hangs_tells_the_model(caller, tmp_path):
     turns, released = iter(["raise", "hang", "work"]), threading.Event()
 
     @like_add
-    def flaky(a: int, b: int):
+    def flaky(a: int, b: int) -> int:
         if (turn := next(turns, "work")) == "raise":
             raise ValueError("no sums today")
         return released.wait() if turn == "hang" else a + b
@@ -151,7 +151,7 @@ def test_mistakes(llama, tmp_path):
     [
         '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": "x"}}\n</tool_call>',
         '{"name": "add", "parameters": {"a": 1, "b": "x"}}',
-        "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\nx\n</parameter>\n</function>\n</tool_call>",  # noqa: E501
+        "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\nx\n</parameter>\n</function>\n</tool_call>",
     ],
 )
 def test_calls_are_read(text):

@@ -56,10 +56,9 @@ def options_for(model, folder, task="sft", **options):
 
 def outcome(run):
     """All that a run leaves, less the times."""
-    metrics = [{k: v for k, v in step.items() if "seconds" not in k} for step in run.metrics]
-    logs = [run.read_log(f"{name}.jsonl") for name in ("validation", "completions", "problems")]
+    logs = [run.read_log(f"{name}.jsonl") for name in ("metrics", "validation", "completions")]
+    logs = [[{k: v for k, v in r.items() if "seconds" not in k} for r in log] for log in logs]
     return (
-        metrics,
         logs,
         {path.name: path.read_bytes() for path in (run.path / "final").glob("*.safetensors")},
     )

@@ -59,7 +59,8 @@ class GrpoObjective(Objective):
         if self.beta:
             reference = per_token((s.reference_logprobs for s in samples), logprobs)
             metrics["kl"] = torch.expm1(reference - logprobs) - (reference - logprobs)
-            losses = losses + self.beta * metrics["kl"]
+            # The ratio makes this the gradient of the divergence, not only of its estimate.
+            losses = losses + self.beta * metrics["kl"] * (logprobs - old).exp()
 
         losses = losses * per_token((s.loss_weights for s in samples), logprobs)
         if self.unit == "tokens":

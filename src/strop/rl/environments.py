@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from strop.data.conversation import Conversation, Message, Tool
@@ -28,11 +29,16 @@ class World:
     """A run's tools and environment. Calls go to the tools, and other turns to the environment."""
 
     def __init__(self, options: TrainOptions) -> None:
-        functions = [_load(spec) for spec in options.tools]
+        modules: dict[Path, dict[str, Any]] = {}  # so that one file's tools share its state
+
+        def load(spec: str | Callable[..., Any]) -> Callable[..., Any]:
+            return spec if callable(spec) else find_callable(spec, modules)
+
+        functions = [load(spec) for spec in options.tools]
         self.tools = {function.__name__: function for function in functions}
         if len(self.tools) < len(functions):
             raise StropError("Two of the tools have one name.")
-        self.factory = _load(options.environment) if options.environment else None
+        self.factory = load(options.environment) if options.environment else None
 
     def __bool__(self) -> bool:
         return bool(self.tools or self.factory)
@@ -74,10 +80,6 @@ def take_step(environment: Environment, message: Message) -> tuple[list[Message]
 
 def _awaited(result: Any) -> Any:
     return asyncio.run(result) if inspect.iscoroutine(result) else result
-
-
-def _load(spec: str | Callable[..., Any]) -> Callable[..., Any]:
-    return spec if callable(spec) else find_callable(spec)
 
 
 def _schema(name: str, function: Callable[..., Any]) -> Tool:

@@ -82,7 +82,6 @@ class Assembly:
             loop = self._loop(model, writer)
             if resumes:
                 loop.resume()
-            if resumes and not loop.step:
                 save_given_rows(self.preparation, writer)
             if not loop.step:
                 writer.append(

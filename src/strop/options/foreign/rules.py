@@ -16,6 +16,7 @@ _INTERLEAVING = {"interleave_under": "first_exhausted", "interleave_over": "all_
 
 
 def combine(settings: Settings, tool: Tool | None) -> None:
+    _losses(settings)
     _batch_size(settings, tool)
     _truncation(settings, tool)
     _thinking(settings)
@@ -42,6 +43,16 @@ def _overrule(settings: Settings, name: str, setting: Setting) -> None:
     """For pairs of keys that LLaMA-Factory's form writes together, where one of them wins."""
     if name not in settings or settings[name].level <= setting.level:
         settings[name] = setting
+
+
+def _losses(settings: Settings) -> None:
+    """Others make a stage, or a further key, of what is a loss here."""
+    if settings.value("stage") in ("orpo", "simpo"):
+        settings.put("loss_type", settings["stage"])
+        settings["stage"] = settings["stage"].giving("dpo")
+    is_per_token = settings.value("importance_sampling_level") != "sequence"
+    if not is_per_token and settings.value("loss_type", "grpo") == "grpo":
+        settings["loss_type"] = settings.pop("importance_sampling_level").giving("gspo")
 
 
 def _read(setting: Setting) -> str:

@@ -33,9 +33,20 @@ _SYNONYMS = {
     "quantization_bit": "quant_bits",
     "quantization_method": "quant_method",
     "neftune_noise_alpha": "neftune_alpha",
-    "early_stopping_steps": "early_stop_interval",
+    "early_stopping_patience": "early_stopping_steps early_stop_interval",
+    "resume": "resume_from_checkpoint",
     "learning_rate": "lr",
-    "beta": "pref_beta dpo_beta",
+    "beta": "pref_beta dpo_beta kl_coef",
+    "loss_type": "pref_loss",
+    "sft_weight": "pref_ftx rpo_alpha cpo_alpha",
+    "desirable_weight": "kto_chosen_weight",
+    "undesirable_weight": "kto_rejected_weight",
+    "num_iterations": "ppo_epochs num_ppo_epochs",
+    "steps_per_generation": "ppo_buffer_size",
+    "target_kl": "ppo_target",
+    "whiten_rewards": "ppo_whiten_rewards",
+    "epsilon": "cliprange",
+    "mask_truncated_completions": "overlong_filter",
     "max_completion_length": "max_new_tokens response_length",
     "stop": "stop_words",
 }
@@ -63,6 +74,8 @@ VALUES: dict[str, dict[Any, Any]] = {
     "infer_backend": {"pt": "auto", "huggingface": "auto"},
     "truncation_strategy": {"delete": "drop"},
     "lora_target": {"all-linear": "all"},
+    "scale_rewards": {True: "group", False: "none"},
+    "report_to": {"all": None},
     "max_steps": {-1: None},
 }
 
@@ -77,7 +90,6 @@ _LACKING: dict[type[Options], str] = {
     TokenizerOptions: """
         model_revision=main tool_format agent_template response_prefix preserve_thinking
         split_special_tokens new_special_tokens_config adapter_folder custom_register_path
-        task_type=causal_lm
     """,
     DataOptions: """
         streaming tokenized_path cached_dataset cached_val_dataset custom_dataset_info
@@ -85,27 +97,22 @@ _LACKING: dict[type[Options], str] = {
         model_name model_author disable_auto_column_mapping
     """,
     ModelOptions: """
-        quantization_bit load_in_4bit load_in_8bit rope_scaling shift_attn mixture_of_depths
-        train_from_scratch init_strategy model_kwargs fp8 checkpoint_path
+        load_in_4bit load_in_8bit rope_scaling shift_attn mixture_of_depths train_from_scratch
+        init_strategy model_kwargs fp8 checkpoint_path
     """,
     TrainOptions: """
-        do_train=true do_predict resume_from_checkpoint external_plugins callbacks max_epochs
-        lora_target=all lora_dropout lora_bias additional_target target_regex target_parameters
-        loraplus_lr_ratio use_rslora use_dora pissa_init pissa_convert init_weights=true
-        create_new_adapter use_llama_pro freeze_parameters freeze_parameters_regex
-        freeze_parameters_ratio trainable_parameters trainable_parameters_regex
-        freeze_language_model freeze_llm lisa_activated_layers init_special_tokens=noise_init
-        optim=adamw_torch,adamw_torch_fused,adamw_hf optim_args optimizer use_galore use_apollo
-        use_badam use_adam_mini use_muon neftune_noise_alpha label_smoothing_factor use_dft_loss
-        enable_dft_loss use_asft_loss use_eaft_loss moe_aux_loss_coef router_aux_loss_coef
-        load_best_model_at_end early_stopping_steps group_by_length dataloader_drop_last
-        pref_loss=sigmoid pref_ftx pref_bco_weight dpo_label_smoothing label_smoothing rpo_alpha
-        ld_alpha kto_chosen_weight=1 kto_rejected_weight=1 desirable_weight=1 undesirable_weight=1
-        ref_model ref_model_adapters ref_adapters sync_ref_model teacher_model
-        reward_model reward_model_adapters reward_adapters reward_model_plugin reward_weights
-        loss_type=dapo epsilon_high delta steps_per_generation generation_batch_size
-        dynamic_sample overlong_filter scale_rewards=group,true importance_sampling_level=token
-        advantage_estimator=grpo kl_in_reward top_entropy_quantile=1 multi_turn_scheduler
+        do_train=true do_predict external_plugins callbacks max_epochs lora_bias target_regex
+        target_parameters pissa_init pissa_convert init_weights=true use_llama_pro freeze_parameters
+        freeze_parameters_regex freeze_parameters_ratio trainable_parameters
+        trainable_parameters_regex freeze_language_model freeze_llm lisa_activated_layers
+        init_special_tokens=noise_init optim=adamw_torch,adamw_torch_fused,adamw_hf optim_args
+        optimizer use_galore use_apollo use_badam use_adam_mini use_muon label_smoothing_factor
+        use_dft_loss enable_dft_loss use_asft_loss use_eaft_loss moe_aux_loss_coef
+        router_aux_loss_coef group_by_length dataloader_drop_last pref_bco_weight
+        dpo_label_smoothing label_smoothing ld_alpha ref_model ref_model_adapters ref_adapters
+        sync_ref_model teacher_model reward_model_adapters reward_adapters reward_model_plugin delta
+        generation_batch_size importance_sampling_level=token kl_in_reward ppo_score_norm
+        problem_type=single_label_classification top_entropy_quantile=1 multi_turn_scheduler
     """,
 }
 LACKING = {
@@ -117,18 +124,16 @@ LACKING = {
 # Keys that change speed, logs or extra outputs, or that tune a feature which is refused if it is
 # turned on. They are listed to the user. `*` stands for any ending.
 NO_EFFECT = """
-    logging_steps logging_strategy logging_first_step logging_dir plot_loss report_to run_name
-    project trackio_space_id use_swanlab swanlab_* log_level log_completions log_entropy
-    disable_tqdm print_param_status include_num_input_tokens_seen
-    include_effective_tokens_per_second
+    logging_steps logging_strategy logging_first_step logging_dir plot_loss project trackio_space_id
+    use_swanlab swanlab_* log_level log_completions log_entropy disable_tqdm print_param_status
+    include_num_input_tokens_seen include_effective_tokens_per_second
 
-    save_steps save_strategy save_total_limit save_only_model save_safetensors add_version
-    create_checkpoint_symlink safe_serialization max_shard_size merge_lora export_* push_to_hub
-    hub_model_id hub_private_repo
+    save_strategy save_only_model save_safetensors add_version create_checkpoint_symlink
+    safe_serialization max_shard_size merge_lora export_* push_to_hub hub_model_id hub_private_repo
 
     do_eval eval_strategy evaluation_strategy eval_on_each_dataset eval_on_start eval_num_beams
     per_device_eval_batch_size predict_with_generate compute_accuracy acc_strategy
-    metric_for_best_model greater_is_better ignore_pad_token_for_loss
+    ignore_pad_token_for_loss
 
     deepspeed ds_stage ds_offload ds3_gather_for_generation fsdp fsdp_config ddp_* ray_*
     device_count device_map local_rank sequence_parallel_size
@@ -143,14 +148,13 @@ NO_EFFECT = """
 
     flash_attn attn_impl attn_implementation booster use_unsloth use_unsloth_gc enable_liger_kernel
     use_liger_kernel use_reentrant_gc gradient_checkpointing_kwargs padding_free padding_side tf32
-    torch_compile use_logits_to_keep upcast_layernorm upcast_lmhead_output use_cache use_kv_cache
+    torch_compile use_logits_to_keep upcast_lmhead_output use_cache use_kv_cache
 
     use_vllm vllm_* sglang_* lmdeploy_* sleep_level offload_model offload_optimizer
     move_model_batches async_generate stream
 
     quantization_method quantization_type double_quantization bnb_4bit_* galore_* apollo_* badam_*
-    freeze_trainable_layers freeze_trainable_modules freeze_extra_modules loraplus_lr_embedding
-    pissa_iter simpo_gamma reward_model_type ppo_* max_resample_times
+    loraplus_lr_embedding pissa_iter reward_model_type num_labels
 
     freeze_vision_tower freeze_multi_modal_projector freeze_vit freeze_aligner media_dir max_pixels
     image_max_pixels image_min_pixels video_max_pixels video_min_pixels video_fps video_maxlen
@@ -160,5 +164,5 @@ NO_EFFECT = """
 SEVERAL_WORDS = """
     adapters external_plugins custom_register_path custom_dataset_info target_modules
     lora_target_modules target_parameters modules_to_save freeze_parameters trainable_parameters
-    reward_weights reward_model report_to model_name model_author cached_dataset callbacks
+    model_name model_author cached_dataset callbacks
 """

@@ -31,10 +31,13 @@ def _llama_factory_defaults(settings: Settings) -> dict[str, Any]:
         "max_length": 2048,
         "packing": stage == "pt",
     }
-    if settings.value("tuner_type") != "full":
+    if settings.value("tuner_type", "lora") == "lora":
         defaults["lora_rank"] = 8
     if stage in ("dpo", "kto"):
         defaults["beta"] = 0.1
+    if stage == "ppo":
+        defaults |= {"beta": 0.2, "target_kl": 6, "num_iterations": 4}
+        defaults |= {"temperature": 0.95, "top_p": 0.7, "top_k": 50, "max_completion_length": 1024}
     sources = as_list(settings.value("dataset")) + as_list(settings.value("val_dataset"))
     return defaults | ({"dataset_dir": "data"} if any(map(_is_bare_name, sources)) else {})
 
@@ -57,8 +60,10 @@ def _swift_defaults(settings: Settings) -> dict[str, Any]:
         defaults |= {"lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.05}
     if "dataset_weights" in settings:
         defaults["stopping_strategy"] = "first_exhausted"
-    if settings.value("stage") in ("dpo", "kto"):
-        defaults["beta"] = 0.1
+    if settings.value("loss_type") == "simpo":
+        defaults |= {"simpo_gamma": 1, "sft_weight": 1}
+    if settings.value("stage") == "ppo":
+        defaults |= {"num_iterations": 4, "temperature": 0.9, "max_completion_length": 512}
     if settings.value("stage") == "grpo":
         defaults |= {"beta": 0.04, "temperature": 0.9, "max_completion_length": 512}
         defaults |= {"truncation_strategy": "left", "loss_type": "grpo"}

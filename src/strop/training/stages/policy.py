@@ -138,7 +138,7 @@ class GrpoStage(_PolicyStage):
             more, rollouts = super().generate()
             drawn += more
             metrics["resampled"] += len(more)
-            for name in ("completion_tokens", "rollout_seconds", "unscored"):
+            for name in ("completion_tokens", "rollout_seconds", "unscored", "timed_out"):
                 metrics[name] += rollouts.metrics[name]
         best = sorted(drawn, key=lambda group: not _teaches(group))[: len(groups)]
         return best, Rollouts(drawn, metrics)
