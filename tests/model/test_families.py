@@ -56,7 +56,6 @@ JAMBA = {
     "attn_layer_period": 2,
     "attn_layer_offset": 1,
     "mamba_d_state": 4,
-    "use_mamba_kernels": False,
 }
 SCALED = {"rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
