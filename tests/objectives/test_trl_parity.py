@@ -256,7 +256,6 @@ def test_grpo(llama, make_trainer, loss_type, beta):
         temperature=0.8,
         loss_type="grpo" if loss_type == "gspo" else loss_type,
         importance_sampling_level="sequence" if loss_type == "gspo" else "token",
-        use_bias_correction_kl=False,  # by default it weighs the KL term by the ratio
         vllm_importance_sampling_mode="token_truncate",
         vllm_importance_sampling_clip_max=1.5,
         **shared,

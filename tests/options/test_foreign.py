@@ -33,7 +33,7 @@ def test_a_llama_factory_config_gets_its_meaning_and_defaults(capsys):
     assert without_effect.endswith("template (the model's own is used), logging_steps.")
 
 
-def test_swift_flags_get_its_defaults_and_name_the_one_that_is_lacking(capsys):
+def test_swift_flags_get_its_defaults(capsys):
     options = parsed(SWIFT + "--torch_dtype bfloat16 --split_dataset_ratio 0.1 --dataset b#5")
     assert options.model_dump(exclude_defaults=True) == {
         "model": "m",
@@ -42,6 +42,7 @@ def test_swift_flags_get_its_defaults_and_name_the_one_that_is_lacking(capsys):
         "dtype": "bfloat16",
         "lora_rank": 8,
         "lora_alpha": 32,
+        "lora_dropout": 0.05,
         "learning_rate": 1e-4,
         "lr_scheduler_type": "cosine",
         "weight_decay": 0.1,
@@ -50,7 +51,7 @@ def test_swift_flags_get_its_defaults_and_name_the_one_that_is_lacking(capsys):
     }
     (notice,) = capsys.readouterr().err.splitlines()
     assert "ms-swift" in notice
-    assert "runs without: lora_dropout 0.05" in notice
+    assert "lora_dropout 0.05" in notice
 
 
 @pytest.mark.parametrize(
@@ -216,3 +217,24 @@ def test_plugins_rewards_are_named_by_file():
 def test_swift_reads_a_system_prompt_from_a_file():
     Path("prompt.txt").write_text("Be brief.")
     assert parsed(SWIFT + "--system prompt.txt").system == "Be brief."
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--rlhf_type simpo", {"stage": "dpo", "loss_type": "simpo", "sft_weight": 1}),
+        ("--stage dpo --pref_loss orpo --pref_ftx 0.5", {"loss_type": "orpo", "sft_weight": 0.5}),
+        (
+            "--stage ppo --reward_model r --ppo_epochs 2 --kl_coef 0.3",
+            {"num_iterations": 2, "beta": 0.3},
+        ),
+        (
+            "--rlhf_type grpo --reward_funcs accuracy --importance_sampling_level sequence",
+            {"loss_type": "gspo"},
+        ),
+        ("--resume_from_checkpoint true --output_dir d", {"resume": True}),
+    ],
+)
+def test_keys_of_the_other_stages(flags, expected):
+    options = parsed(f"--model m --dataset d.jsonl {flags}")
+    assert {name: getattr(options, name) for name in expected} == expected

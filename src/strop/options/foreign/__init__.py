@@ -25,7 +25,6 @@ class Translation:
     settings: Settings = field(default_factory=Settings)  # the schema's own, and unknown keys
     refusals: list[str] = field(default_factory=list)
     without_effect: list[str] = field(default_factory=list)
-    lacking_defaults: list[str] = field(default_factory=list)
 
     def notices(self, options: Options) -> list[str]:
         fields = type(options).model_fields
@@ -37,12 +36,9 @@ class Translation:
             and setting.value != fields[name].default
         ]
         lines = []
-        if self.tool and (defaults or self.lacking_defaults):
-            line = f"Read as {self.tool.name}'s options, so its defaults apply"
-            line += f": {', '.join(defaults)}." if defaults else "."
-            if self.lacking_defaults:
-                line += f" Strop lacks these, and runs without: {', '.join(self.lacking_defaults)}."
-            lines.append(line)
+        if self.tool and defaults:
+            used = ", ".join(defaults)
+            lines.append(f"Read as {self.tool.name}'s options, so its defaults apply: {used}.")
         if self.without_effect:
             lines.append(f"These have no effect here: {', '.join(self.without_effect)}.")
         return lines
@@ -79,10 +75,7 @@ def _sort(translation: Translation, schema: type[Options], name: str, setting: S
         listed.append(setting.key)
     elif issubclass(schema, LACKING[name][0]) and not _is_neutral(name, setting.value):
         shown = f"{setting.key} {' '.join(map(str, as_list(setting.value))):.80}"
-        if setting.level == Level.DEFAULT:
-            translation.lacking_defaults.append(shown)
-        else:
-            translation.refusals.append(_refusal(name, shown))
+        translation.refusals.append(_refusal(name, shown))
 
 
 def _is_neutral(name: str, value: Any) -> bool:
