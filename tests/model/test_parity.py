@@ -41,7 +41,7 @@ def assert_parity(model, plain, samples, budget):
     gradients = take_gradients(model.weights.masters)
     expected_gradients = take_gradients(dict(plain.named_parameters()))
 
-    assert measured["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    assert measured.values()["loss"] == pytest.approx(loss.item(), abs=1e-4)
     for actual, wanted in zip(model.logprobs(samples, budget), expected, strict=True):
         np.testing.assert_allclose(actual, wanted.detach(), rtol=0, atol=1e-4)
     # Relative to the largest gradient, so that small gradients can't pass by being small.
