@@ -30,6 +30,7 @@ SETTINGS = {
         "dtype": "bfloat16",
     },
     "sft": {"dataset": sums(7), "tuner_type": "full", "dtype": "bfloat16"},
+    "noisy": {"dataset": sums(7), "lora_dropout": 0.1, "neftune_noise_alpha": 5},
     "classes": {
         "task_type": "seq_cls",
         "dataset": [{"text": f"n{i}", "label": i % 2} for i in range(7)],

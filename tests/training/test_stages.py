@@ -192,3 +192,26 @@ def test_float16_tracks_float32_and_loses_no_batch(llama, tmp_path, monkeypatch)
         for name in ("float16", "float32")
     )
     assert column(half, "grad_norm") == pytest.approx(column(full, "grad_norm"), rel=0.02)
+
+
+METHODS = [
+    {"tuner_type": "freeze"},
+    {"tuner_type": "prefix"},
+    {"use_dora": True},
+    {"quantization_bit": 4},
+    {"create_new_adapter": True, "lora_rank": 4},
+]
+
+
+@pytest.mark.parametrize("method", METHODS, ids=str)
+def test_every_tuning_method_trains_and_samples(llama, tmp_path, method):
+    if "create_new_adapter" in method:
+        llama = strop.train(
+            model=llama, dataset=PAIRS, learning_rate=1e-2, output_dir=tmp_path / "sft"
+        )
+    dpo, ppo = (train(llama, tmp_path / task, task, **method) for task in ("dpo", "ppo"))
+    assert dpo.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert min(column(dpo, "grad_norm") + column(ppo, "grad_norm")) > 0
+    assert max(column(ppo, "logprob_gap")) < 0.02
+    engine = strop.load(ppo, quantization_bit=method.get("quantization_bit"))
+    assert engine.generate([chat("Q")], max_new_tokens=2)[0][0].token_ids

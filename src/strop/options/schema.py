@@ -17,7 +17,7 @@ from strop.options.reporting import ReportOptions
 from strop.options.rewards import RewardOptions
 from strop.options.sampling import RL
 from strop.options.stages import DpoLoss, GrpoLoss, PolicyOptions, PreferenceOptions, RolloutOptions
-from strop.options.tuning import TuningOptions
+from strop.options.tuning import QuantizationOptions, TuningOptions
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Scheduler = Literal[
@@ -34,7 +34,7 @@ Scheduler = Literal[
 ]
 
 
-class ModelOptions(TokenizerOptions):
+class ModelOptions(QuantizationOptions, TokenizerOptions):
     """Hardware"""
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -71,7 +71,7 @@ class OptimizerOptions(Options):
 
     learning_rate: NonNegativeFloat | None = None
     """The peak learning rate. With LoRA, by default 1e-4 for pt, sft and rm, and 5e-5 for the other
-    stages. In full tuning, a tenth and a fiftieth of that."""
+    stages. In full and freeze tuning, 1e-5 and 1e-6. A prefix gets ten times LoRA's."""
     lr_scheduler_type: Scheduler = "linear"
     """The learning rate's schedule, as in Transformers."""
     lr_scheduler_kwargs: JsonObject = {}
@@ -163,7 +163,7 @@ class TrainOptions(
         imitates = self.stage in ("pt", "sft", "rm")
         if self.tuner_type in ("full", "freeze"):
             return 1e-5 if imitates else 1e-6
-        return (1e-4 if imitates else 5e-5) * (10 if self.tuner_type == "prefix" else 1)  # type: ignore[comparison-overlap]
+        return (1e-4 if imitates else 5e-5) * (10 if self.tuner_type == "prefix" else 1)
 
     def stage_defaults(self) -> dict[str, Any]:
         """The values of options that were left out, where they depend on others."""

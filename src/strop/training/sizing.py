@@ -70,10 +70,7 @@ def _activation_bytes_per_token(model: Model) -> float:
 
 
 def _adapter_facts(options: TrainOptions, model: Model) -> dict[str, Any]:
-    if not model.adapter:
-        return {}
-    config = model.adapter.active_peft_config
-    facts = {"lora_rank": config.r, "lora_alpha": config.lora_alpha}
+    facts = model.adapter_options
     for name, value in facts.items():
         if name in options.model_fields_set and getattr(options, name) not in (value, None):
             raise StropError(
