@@ -7,7 +7,7 @@ from torch.nn.functional import logsigmoid
 
 from strop.data.sample import Sample
 from strop.model import Readout
-from strop.objectives.protocol import Answers, Metrics, Objective, Totals, per_sample
+from strop.objectives.protocol import Answers, Metrics, Objective, Totals, per_sample, wins
 
 WITHOUT_REFERENCE, PER_TOKEN = ("orpo", "simpo"), ("ipo", "orpo", "simpo")
 
@@ -36,7 +36,7 @@ class DpoObjective(Objective):
         if sft_weight := self.sft_weight + (self.loss_type == "orpo"):
             loss = loss - sft_weight * logprobs[::2].sum() / totals.preferred_tokens
         return loss, {
-            "accuracy": chosen > rejected,
+            "accuracy": wins(chosen - rejected),
             "margin": self.beta * (chosen - rejected),
             "reward/chosen": self.beta * chosen,
             "reward/rejected": self.beta * rejected,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from strop.data.sample import Sample
 from strop.model import Readout
-from strop.objectives.protocol import Answers, Metrics, Objective, Totals, per_sample
+from strop.objectives.protocol import Answers, Metrics, Objective, Totals, per_sample, wins
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class KtoObjective(Objective):
         leads = torch.where(good, 1, -1) * (ratios - self.baseline)
         weights = torch.where(good, self.desirable_weight, self.undesirable_weight)
         return (weights * torch.sigmoid(-self.beta * leads)).sum() / totals.answers, {
-            "accuracy": leads > 0,
+            "accuracy": wins(leads),
             "reward/chosen": self.beta * ratios[good],
             "reward/rejected": self.beta * ratios[~good],
         }

@@ -58,6 +58,11 @@ def per_sample(values: Tensor, samples: list[Sample]) -> Tensor:
     return torch.stack([part.sum() for part in parts])
 
 
+def wins(leads: Tensor) -> Tensor:
+    """A tie counts half, so a model that prefers nothing has an accuracy of 0.5."""
+    return (leads.sign() + 1) / 2
+
+
 class Answers:
     """The answers that samples hold. One has several samples where a template rewrites turns."""
 

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, logsigmoid
 
 from strop.data.sample import Sample
 from strop.model import Readout
-from strop.objectives.protocol import Answers, Metrics, Objective, Totals
+from strop.objectives.protocol import Answers, Metrics, Objective, Totals, wins
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class RewardObjective(Objective):
         losses = (
             -logsigmoid(chosen - rejected - margins) + self.centering * (chosen + rejected) ** 2
         )
-        metrics = {"accuracy": chosen > rejected, "margin": chosen - rejected}
+        metrics = {"accuracy": wins(chosen - rejected), "margin": chosen - rejected}
         return losses.sum() / totals.groups, metrics
 
 
