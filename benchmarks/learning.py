@@ -13,7 +13,7 @@ def tasks(pairs: list[dict], documents: Path, folder: Path) -> dict[str, tuple[s
     """For each run, the metric to show and the options. sft, rm and ppo are a chain."""
 
     def split(rows: list[dict], start: int, count: int) -> dict:
-        return {"dataset": rows[start : start + count], "val_dataset": rows[-48:]}
+        return {"dataset": rows[start : start + count], "val_dataset": rows[-100:]}
 
     sides = ("chosen", "rejected")
     texts = [{"text": row[side], "label": side} for row in pairs for side in sides]
@@ -22,7 +22,7 @@ def tasks(pairs: list[dict], documents: Path, folder: Path) -> dict[str, tuple[s
     return {
         "pt": ("loss", {"stage": "pt", "dataset": documents, "val_size": 0.2, "max_length": 128}),
         "sft": ("loss", split(pairs, 0, 160)),
-        "rm": ("accuracy", {"stage": "rm", "model": sft, **split(pairs, 160, 160)}),
+        "rm": ("accuracy", {"stage": "rm", "model": sft, **split(pairs, 160, 800)}),
         "ppo": (
             "reward",
             {
@@ -30,12 +30,12 @@ def tasks(pairs: list[dict], documents: Path, folder: Path) -> dict[str, tuple[s
                 "model": sft,
                 "reward_model": folder / "rm",
                 **short,
-                **split(pairs, 320, 320),
+                **split(pairs, 0, 640),
             },
         ),
-        "dpo": ("accuracy", {"stage": "dpo", "model": sft, **split(pairs, 160, 160)}),
-        "kto": ("accuracy", {"stage": "kto", "model": sft, **split(pairs, 160, 96)}),
-        "seq_cls": ("accuracy", {"task_type": "seq_cls", **split(texts, 0, 480)}),
+        "dpo": ("accuracy", {"stage": "dpo", "model": sft, **split(pairs, 160, 320)}),
+        "kto": ("accuracy", {"stage": "kto", "model": sft, **split(pairs, 160, 240)}),
+        "seq_cls": ("accuracy", {"task_type": "seq_cls", **split(texts, 0, 1280)}),
         "grpo": (
             "reward",
             {"stage": "grpo", "reward_funcs": "accuracy", "max_completion_length": 16, **sums},

@@ -135,6 +135,16 @@ def test_a_slow_episode_holds_up_no_other(caller, tmp_path):
     assert sorted(record["reward"] for record in run.read_log("completions.jsonl")) == [0, 0, 1]
 
 
+def test_an_episode_that_earns_nothing_scores_zero(llama, tmp_path):
+    class Strict:
+        def step(self, message):
+            return (None, 1.0) if len(message["content"]) < 4 else None
+
+    settings = {"temperature": 1, "stop": list("aeiou01234"), "max_completion_length": 20}
+    (step,) = play(llama, tmp_path, environment=Strict, num_generations=32, **settings).metrics
+    assert (step["unscored"], 0 < step["reward"] < 1, step["grad_norm"] > 0) == (0, True, True)
+
+
 def test_mistakes(llama, tmp_path):
     class Broken:
         def step(self, message):

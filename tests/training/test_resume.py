@@ -1,3 +1,4 @@
+import functools
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import pytest
 import strop
 from strop.cli import main
 from strop.errors import Stopped
+from strop.model.weights import TrainableWeights
 from strop.runs.folder import Run
 from strop.training.optimizer import Optimizer
 from support import sums, write_rows
@@ -179,3 +181,58 @@ def test_only_whole_checkpoints_count(stopped, tmp_path):
     run = strop.train(**stopped, save_total_limit=2)
     assert [step["step"] for step in run.metrics] == list(range(1, 10))
     assert {path.name for path in checkpoints.iterdir()} == {"step-6", "step-9"}
+
+
+def test_the_starting_model_and_the_solutions_must_be_the_same(llama, tmp_path, monkeypatch):
+    start = {"model": llama, "dataset": sums(4), "output_dir": tmp_path / "sft"}
+    options = options_for(strop.train(**start), tmp_path / "run", "grpo", resume=True)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        signal_in_step(patch, 1, signal.SIGINT)
+        strop.train(**options)
+    with pytest.raises(strop.StropError, match="The rows are not"):
+        strop.train(**options | {"dataset": [row | {"answer": "9"} for row in sums(7)]})
+    strop.train(**start, overwrite_output_dir=True, seed=1)
+    with pytest.raises(strop.StropError, match="The models are not"):
+        strop.train(**options)
+
+
+def test_a_reward_with_state_is_asked_for_again_also_in_a_moved_folder(
+    llama, tmp_path, monkeypatch
+):
+    reward = functools.partial(length_of)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        signal_in_step(patch, 1, signal.SIGINT)
+        strop.train(**options_for(llama, tmp_path / "run", "grpo", reward_funcs=reward))
+    folder = (tmp_path / "run").rename(tmp_path / "moved")
+    with pytest.raises(strop.StropError, match="Pass it again"):
+        strop.train(output_dir=folder, resume=True)
+    assert len(strop.train(output_dir=folder, resume=True, reward_funcs=reward).metrics) == 9
+
+
+def test_a_script_that_trains_is_not_run_for_its_reward(llama, tmp_path):
+    (tmp_path / "script.py").write_text("import strop\nstrop.train(model='m', dataset='d')")
+    with pytest.raises(strop.StropError, match="starts a run of its own"):
+        strop.train(
+            **options_for(llama, tmp_path / "run", "grpo", reward_funcs=f"{tmp_path}/script.py:f")
+        )
+
+
+def test_a_mistake_before_the_first_step_can_be_mended(llama, tmp_path):
+    options = {"model": llama, "dataset": sums(2), "output_dir": tmp_path, "resume": True}
+    with pytest.raises(strop.StropError, match="qproj"):
+        strop.train(**options, lora_target="qproj")
+    assert strop.train(**options, lora_target="q_proj").status["state"] == "finished"
+
+
+def test_half_swapped_weights_are_never_saved(llama, tmp_path, monkeypatch):
+    exchange = TrainableWeights._exchange
+
+    def interrupted(weights, snapshot):
+        exchange(weights, snapshot)
+        if (tmp_path / "metrics.jsonl").exists():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(TrainableWeights, "_exchange", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        strop.train(**options_for(llama, tmp_path, "kto"))
+    assert not (tmp_path / "checkpoints").exists()

@@ -107,6 +107,12 @@ def test_reference_log_probs_are_computed_once(llama, tmp_path, monkeypatch):
     assert sum(counts) == 2 * len(PAIRS)
 
 
+def test_a_kto_batch_of_one_row_has_no_baseline(llama, tmp_path):
+    run = train(llama, tmp_path, "kto", dataset=PAIRS[:1], max_steps=3)
+    assert column(run, "kl") == [0, 0, 0]
+    assert run.metrics[-1]["loss"] < 0.45
+
+
 def test_a_margin_enters_the_loss(llama, tmp_path):
     run = train(llama, tmp_path, "rm", dataset=[PAIRS[0] | {"margin": "2"}])
     assert run.metrics[0]["loss"] == pytest.approx(math.log(1 + math.exp(2)))
@@ -127,8 +133,9 @@ def test_a_reward_model_scores_rollouts_as_it_scored_its_rows(llama, tmp_path, t
     again = train(judge, tmp_path / "again", "rm", dataset=[pair], tuner_type=tuner)
     difference = first["rewards"]["model"] - second["rewards"]["model"]
     assert again.metrics[0]["margin"] == pytest.approx(difference, abs=1e-4)
-    with pytest.raises(strop.StropError, match="not a reward model"):
-        train(llama, tmp_path / "none", "ppo", reward_model=llama)
+    for other in (llama, run):  # PPO's value head is no score head
+        with pytest.raises(strop.StropError, match="not a reward model"):
+            train(llama, tmp_path / "none", "ppo", reward_model=other)
 
 
 def test_a_classifier_keeps_its_labels(llama, tmp_path):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -100,7 +102,7 @@ class ExampleMaker:
             if action == "dropped" and self.options.truncation_strategy != "drop":
                 cause += " Truncating it leaves no answer to train on."
             made.problems.append(Problem(row, place, action, f"over {self.limit:,} tokens", cause))
-        keys = _prompt_keys(conversation)
+        keys, columns = _prompt_keys(conversation), kept and _plain_text(kept.cells)
         if self.options.classifies and examples:
             made.labels.add(conversation.target)
         for drafts in examples:
@@ -115,7 +117,7 @@ class ExampleMaker:
                     made.added_tokens.written |= self._added_ids.intersection(ids[start:end])
             made.entries.append(wrap((row, place, samples, conversation.target, kept)))
             made.checksum = zlib.crc32(
-                repr((conversation.target, [s[1:] for s in samples])).encode()
+                repr((conversation.target, columns, [s[1:] for s in samples])).encode()
                 + b"".join(s[0] for s in samples),
                 made.checksum,
             )
@@ -133,6 +135,15 @@ class ExampleMaker:
             if {draft.preferred for draft in cut} == {draft.preferred for draft in drafts}:
                 return "truncated", [cut]
         return "dropped", []
+
+
+def _plain_text(cells: dict[str, Any]) -> str:
+    """Those that are text, numbers or lists and objects of them, and so the same in any process."""
+    texts = []
+    for value in cells.values():
+        with suppress(TypeError, ValueError):
+            texts.append(json.dumps(value))
+    return "".join(texts)
 
 
 def _longest(drafts: list[Draft]) -> int:

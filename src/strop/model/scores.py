@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from strop.console import say
 from strop.errors import StropError
 from strop.runs.source import Source, find_file
 
@@ -26,14 +27,16 @@ class Scoring(NamedTuple):
 
 def attach_head(network: Any, source: Source, scoring: Scoring) -> None:
     """As `network.score`, in fp32. A new one starts at zero, so it prefers nothing."""
-    saved = _value_head(source) or ({} if scoring.kind == "value" else _score_head(source))
+    saved = _value_head(source, scoring) or ({} if scoring.kind == "value" else _score_head(source))
     if not saved and not scoring.is_trained:
         raise StropError(f"{source.name} has no score head, so it is not a reward model.")
     size = len(scoring.labels or [""])
     if saved and len(saved["weight"]) != size:
-        raise StropError(
-            f"{source.name} gives {len(saved['weight'])} scores, and {size} are needed."
-        )
+        mismatch = f"{source.name} gives {len(saved['weight'])} scores, and {size} are needed."
+        if not scoring.is_trained:
+            raise StropError(mismatch)
+        say(f"{mismatch} It gets a new head.")
+        saved = {}
     width = network.get_output_embeddings().weight.shape[1]
     has_bias = "bias" in saved if saved else scoring.kind == "value"
     head = nn.utils.skip_init(nn.Linear, width, size, bias=has_bias, device=network.device)
@@ -45,7 +48,8 @@ def save_head(network: Any, scoring: Scoring, folder: Path) -> None:
     """Beside a saved model or adapter, which a score head turns into Transformers' classifier."""
     state = {name: value.detach().cpu() for name, value in network.score.state_dict().items()}
     if "bias" in state:
-        save_file({f"v_head.summary.{n}": value for n, value in state.items()}, folder / VALUE_HEAD)
+        named = {f"v_head.summary.{name}": value for name, value in state.items()}
+        save_file(named, folder / VALUE_HEAD, metadata={"format": "pt", "kind": scoring.kind})
         return
     labels = scoring.labels or ["LABEL_0"]
     if (folder / ADAPTER_WEIGHTS).exists():
@@ -64,10 +68,14 @@ def save_head(network: Any, scoring: Scoring, folder: Path) -> None:
     path.write_text(json.dumps(config, indent=2))
 
 
-def _value_head(source: Source) -> dict[str, Tensor]:
-    """LLaMA-Factory keeps a reward model's head in this file too."""
-    path = find_file(source.name, VALUE_HEAD)
-    return {name.rpartition(".")[2]: v for name, v in load_file(path).items()} if path else {}
+def _value_head(source: Source, scoring: Scoring) -> dict[str, Tensor]:
+    """LLaMA-Factory keeps a reward model's head in this file too. PPO's own is no such head."""
+    if not (path := find_file(source.name, VALUE_HEAD)):
+        return {}
+    with safe_open(path, "pt") as file:
+        if (file.metadata() or {}).get("kind", scoring.kind) != scoring.kind:
+            return {}
+    return {name.rpartition(".")[2]: value for name, value in load_file(path).items()}
 
 
 def _score_head(source: Source) -> dict[str, Tensor]:

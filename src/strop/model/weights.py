@@ -28,6 +28,7 @@ class TrainableWeights:
     ) -> None:
         """`originals` are the fp32 values of parameters that have been cast down."""
         self.version = version
+        self.is_swapped = False  # it stays true if an exchange was interrupted
         self.unlearnt: list[UnlearntRows] = []
         self.parameters = {n: p for n, p in network.named_parameters() if p.requires_grad}
         self.masters: dict[str, Tensor] = dict(self.parameters)
@@ -57,11 +58,13 @@ class TrainableWeights:
     @contextmanager
     def swapped(self, snapshot: list[Tensor]) -> Iterator[None]:
         """Inside, the model is the one that the snapshot was taken of."""
+        self.is_swapped = True
         self._exchange(snapshot)
         try:
             yield
         finally:
             self._exchange(snapshot)
+            self.is_swapped = False
 
     @torch.no_grad()
     def _exchange(self, snapshot: list[Tensor]) -> None:

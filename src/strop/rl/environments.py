@@ -35,6 +35,10 @@ class World:
             return spec if callable(spec) else find_callable(spec, modules)
 
         functions = [load(spec) for spec in options.tools]
+        if not all(map(inspect.isroutine, functions)):
+            raise StropError(
+                "A tool should be a function or a method, which has a name and a docstring."
+            )
         self.tools = {function.__name__: function for function in functions}
         if len(self.tools) < len(functions):
             raise StropError("Two of the tools have one name.")

@@ -15,6 +15,7 @@ from typing import Any
 from strop.errors import StropError, first_line
 
 _SWIFT_MODULES = ("swift", "swift.plugin", "swift.plugin.orm", "swift.rewards", "swift.utils")
+_importing: list[Path] = []
 
 
 class ORM:
@@ -62,6 +63,7 @@ def import_file(path: Path) -> dict[str, Any]:
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import its neighbours
+    _importing.append(path)
     try:
         with _swift_stand_in() as registered:
             spec.loader.exec_module(module)
@@ -69,7 +71,17 @@ def import_file(path: Path) -> dict[str, Any]:
         raise StropError(
             f"Importing {path} raised {type(error).__name__}: {first_line(error)}"
         ) from error
+    finally:
+        _importing.pop()
     return vars(module) | {name: Registered(reward) for name, reward in registered.items()}
+
+
+def check_not_importing() -> None:
+    if _importing:
+        raise StropError(
+            'it starts a run of its own. Put that under `if __name__ == "__main__":`, '
+            "or run the file itself, with resume=True to go on."
+        )
 
 
 @contextmanager

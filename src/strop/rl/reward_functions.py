@@ -16,6 +16,7 @@ from strop.rl.rewards.penalties import Length, Repetition, SoftOverlong
 from strop.rl.rewards.shapes import Format, JsonSchema, Regex
 
 RewardFunction = Callable[..., Any]
+IN_PYTHON = "<python>"
 BUILT_IN: dict[str, Callable[[TrainOptions], BuiltIn]] = {
     "accuracy": Accuracy,
     "exact_match": ExactMatch,
@@ -53,8 +54,15 @@ def find_callable(spec: str, modules: dict[Path, dict[str, Any]] | None = None) 
 def describe(spec: str | RewardFunction) -> str:
     """A spec that finds the same function from any folder, if it is at a file's top level."""
     if callable(spec):
-        file = getattr(inspect.getmodule(spec), "__file__", "<python>")
-        return f"{file}:{getattr(spec, '__qualname__', _name(spec))}"
+        file = getattr(inspect.getmodule(spec), "__file__", None)
+        # An object, a partial or a closure holds more than its name says.
+        is_named = inspect.isfunction(spec) or inspect.isclass(spec)
+        is_at_top = (
+            is_named and spec.__qualname__.isidentifier() and not getattr(spec, "__closure__", None)
+        )
+        return f"{file if file and is_at_top else IN_PYTHON}:{_name(spec)}"
+    if spec.startswith(IN_PYTHON):
+        return spec
     file, _, name = spec.rpartition(":")
     return f"{Path(file).expanduser().resolve()}:{name}" if file else spec
 
@@ -91,6 +99,8 @@ def _find(spec: str, modules: dict[Path, dict[str, Any]]) -> Any:
     file, _, name = spec.rpartition(":")
     if not file:
         raise StropError(f"'{spec}' should be written as file.py:name.")
+    if file == IN_PYTHON:
+        raise StropError(f"{name} was given in Python, and no file has it. Pass it again.")
     path = Path(file).expanduser().resolve()
     if path not in modules:
         modules[path] = import_file(path)

@@ -72,7 +72,7 @@ class RunWriter:
             "started": time.time(),
         }
         if resumes:
-            self.update_status(step=_last_step(path))
+            self.update_status(step=last_step(path))
             return
         check_free(path)
         try:
@@ -155,7 +155,7 @@ def check_free(path: Path) -> None:
         raise StropError(f"{path} already holds {taken[0]}. Choose another output_dir{advice}.")
 
 
-def _last_step(path: Path) -> int:
+def last_step(path: Path) -> int:
     try:
         return int(Run(path).status["step"])
     except (OSError, ValueError, KeyError):

@@ -10,7 +10,7 @@ from strop.options import TrainOptions, parse_options
 from strop.options.parsing import read_config
 from strop.options.progress import CheckpointOptions
 from strop.options.reporting import ReportOptions
-from strop.runs.folder import CONFIG, STATUS, Run
+from strop.runs.folder import CONFIG, STATUS, Run, last_step
 
 # These don't change what is learnt, or are checked in other ways: the data by its fingerprint.
 # Code may change, since a reward that raised has to be mended.
@@ -43,7 +43,7 @@ def is_resumable(folder: Path) -> bool:
 
 
 def as_started(options: TrainOptions, folder: Path) -> TrainOptions:
-    if not (folder / CONFIG).exists():  # it was killed in its first moments
+    if not (folder / CONFIG).exists() or not last_step(folder):  # nothing binds it yet
         return options
     saved = read_config(folder / CONFIG)
     started = TrainOptions(**saved)
@@ -56,7 +56,15 @@ def as_started(options: TrainOptions, folder: Path) -> TrainOptions:
                 f"with {value}. Leave that option out, or choose another output_dir."
             )
     changes = {n: v for n, v in given.items() if n in _MAY_CHANGE and v not in (None, "auto")}
-    return TrainOptions(**saved | changes)
+    settings = saved | changes
+    for name in (
+        "dataset",
+        "val_dataset",
+    ):  # rows from Python are in the folder, wherever that is now
+        settings[name] = [
+            _moved(item, Path(saved["output_dir"]), folder) for item in settings.get(name, [])
+        ]
+    return TrainOptions(**settings)
 
 
 def has_finished(folder: Path) -> bool:
@@ -64,6 +72,14 @@ def has_finished(folder: Path) -> bool:
         return bool(Run(folder).status["state"] == "finished")
     except (OSError, ValueError, KeyError):
         return False
+
+
+def _moved(item: Any, before: Path, now: Path) -> Any:
+    return (
+        str(now / Path(item).name)
+        if isinstance(item, str) and Path(item).parent == before
+        else item
+    )
 
 
 def _same(name: str, given: Any, saved: Any) -> bool:

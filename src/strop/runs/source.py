@@ -1,6 +1,7 @@
 """What `--model` points at: a hub name, a model folder, an adapter folder or a run folder."""
 
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,23 @@ class Source:
     def holder(self, file: str) -> str:
         """The adapter if it brings this file, and otherwise the base model."""
         return self.adapter if self.adapter and find_file(self.adapter, file) else self.base
+
+    def fingerprint(self) -> int:
+        """Of blocks from all over the weight files, which is enough to tell two trainings apart."""
+        configs = (
+            find_file(self.base, "config.json"),
+            self.adapter and find_file(self.adapter, "adapter_config.json"),
+        )
+        checksum = 0
+        for path in (
+            p for config in configs if config for p in sorted(config.parent.glob("*.safetensors"))
+        ):
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for start in range(0, size, max(size // 256, 4096)):
+                    file.seek(start)
+                    checksum = zlib.crc32(file.read(4096), checksum)
+        return checksum
 
     def settings(self) -> dict[str, Any]:
         path = find_file(self.name, SETTINGS)

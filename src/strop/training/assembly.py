@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from strop.console import say
 from strop.data.dataset import Batches
@@ -44,8 +43,11 @@ class Assembly:
         metrics: Rewards,
     ) -> None:
         self.source, self.preparation, self.world = source, preparation, world
+        self.sources = [source]
         if options.reward_model:
-            locate(options.model_copy(update={"model": options.reward_model, "adapter": None}))
+            self.sources.append(
+                locate(options.model_copy(update={"model": options.reward_model, "adapter": None}))
+            )
         self.renderer = Renderer(source, options)
         self.data = data = preparation.run(self.renderer, world.schemas(), bool(metrics))
         if options.classifies:
@@ -72,7 +74,11 @@ class Assembly:
             )
             if not resumes:
                 save_given_rows(self.preparation, writer)
-                self._record(inputs, writer)
+                # Defaults wait for the model: an adapter may settle them otherwise.
+                given = self.options.model_fields_set | inputs.keys()
+                writer.write_config(
+                    {n: v for n, v in recorded_config(self.options, inputs).items() if n in given}
+                )
             model = load_model(
                 self.source, self.renderer, self.options, self.data.added_tokens, self._scoring()
             )
@@ -87,17 +93,13 @@ class Assembly:
                 writer.append(
                     PROBLEMS, (problem._asdict() for problem in self.preparation.problems)
                 )
-            config = self._record(inputs, writer)
+            writer.write_config(config := recorded_config(self.options, inputs))
             writer.update_status(path=model.decoder.name)
             self._announce(model, writer)
             with Trackers(self.options, writer.path, config, loop.step + 1) as trackers:
                 loop.run(trackers)
             with writer.publishing(CURVES) as draft:
                 draw_curves(Run(writer.path), draft)
-
-    def _record(self, inputs: dict[str, Any], writer: RunWriter) -> dict[str, Any]:
-        writer.write_config(config := recorded_config(self.options, inputs))
-        return config
 
     def _announce(self, model: Model, writer: RunWriter) -> None:
         trainable = sum(master.numel() for master in model.weights.masters.values())
@@ -118,7 +120,7 @@ class Assembly:
         if self.scorer and options.reward_model:
             self.scorer.add("model", RewardModel(options.reward_model, options))
         if self.scorer and self.world.factory:
-            self.scorer.add("environment", lambda _, episodes: [e.reward for e in episodes])
+            self.scorer.add("environment", lambda _, episodes: [e.reward or 0.0 for e in episodes])
         stage = STAGES[options.task](model, options, self.batches, collect)
         origins = self.preparation.held_out_origins or self.preparation.origins
         names = [Path(origin.name).name for origin in origins]
@@ -126,11 +128,14 @@ class Assembly:
             names if len(set(names)) == len(names) else [f"{i}:{n}" for i, n in enumerate(names)]
         )
         held_out = self.data.validation
+        validation = Validation(stage, held_out, names, extra) if len(held_out) else None
+        models = [source.fingerprint() for source in self.sources]
         return Loop(
             stage,
-            Validation(stage, held_out, names, extra) if len(held_out) else None,
+            validation,
             self.rates,
             writer,
+            {"rows": self.data.train.fingerprint, "models": models},
         )
 
     def _scoring(self) -> Scoring | None:

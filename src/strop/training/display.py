@@ -55,7 +55,7 @@ class Display:
         seconds, tokens = (sum(m[name] for m in self.recent) for name in ("seconds", "tokens"))
         left = timedelta(seconds=round(seconds / len(self.recent) * (self.steps - step)))
         line = (
-            f"step {step}/{self.steps}  {self.label} {_number(metrics[self.headline])}  "
+            f"step {step}/{self.steps}  {self.label} {_number(metrics.get(self.headline))}  "
             f"{tokens / seconds:,.0f} tokens/s  {left} left"
         )
         self.bar.update(self.task, completed=step, description=line)
@@ -86,7 +86,7 @@ class Display:
             for label, record in ("before", before), ("after ", after):
                 reward = _number(record["reward"])
                 say(f"  {label} (reward {reward}): {_short(record['completion'])}")
-        first = _number(self.before.metrics[self.headline])
+        first = _number(self.before.metrics.get(self.headline))
         say(f"\nHeld-out {self.label}: {first} before, {score} after")
 
 

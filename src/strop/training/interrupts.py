@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from strop.errors import Stopped
@@ -13,6 +15,7 @@ _NOTICE = b"\nStopping after this step. Ask again to stop now, at the step befor
 class Interrupts:
     def __init__(self) -> None:
         self._asked: int | None = None
+        self._waits = True
         self._before: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -30,7 +33,19 @@ class Interrupts:
         if self._asked:
             raise Stopped(self._asked)
 
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For work that is not worth waiting for."""
+        self._waits = False
+        try:
+            self.check()
+            yield
+        finally:
+            self._waits = True
+
     def _handle(self, number: int, _: object) -> None:
         self.check()
         self._asked = number
+        if not self._waits:
+            self.check()
         os.write(2, _NOTICE)  # `print` may be what was interrupted

@@ -7,6 +7,7 @@ from strop.console import say
 from strop.data.preparation import Preparation
 from strop.options import TrainOptions
 from strop.rl.environments import World
+from strop.rl.plugins import check_not_importing
 from strop.rl.reward_functions import load_reward_functions
 from strop.runs.folder import FINAL, Run, check_free
 from strop.runs.replacing import check_not_running, check_replaceable
@@ -17,6 +18,7 @@ from strop.training.record import files_read
 
 
 def run_training(options: TrainOptions) -> Run:
+    check_not_importing()
     folder = Path(options.output_dir or time.strftime(f"runs/{options.stage}-%Y%m%d-%H%M%S"))
     _mention_unused(options)
     if resumes := options.resume and is_resumable(folder):

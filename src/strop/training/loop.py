@@ -32,8 +32,15 @@ SECONDS_BETWEEN_CHECKPOINTS = 600
 
 class Loop:
     def __init__(
-        self, stage: Stage, validation: Validation | None, rates: list[float], writer: RunWriter
+        self,
+        stage: Stage,
+        validation: Validation | None,
+        rates: list[float],
+        writer: RunWriter,
+        fingerprints: dict[str, Any],
     ) -> None:
+        """`fingerprints` are those of the inputs, which a resumed run must share."""
+        self.fingerprints, self.interrupts = fingerprints, Interrupts()
         self.stage, self.validation, self.rates, self.writer = stage, validation, rates, writer
         self.model, self.options = stage.model, stage.options
         self.optimizer = Optimizer(self.model.weights, self.options)
@@ -51,8 +58,9 @@ class Loop:
             return
         folder = self.writer.path / checkpoint_name(steps[-1])
         facts = read_facts(folder)
-        if facts["data"] != self.stage.batches.data.fingerprint:
-            raise StropError("The rows or their tokens are not those that the run started with.")
+        for name, fingerprint in self.fingerprints.items():
+            if facts["fingerprints"][name] != fingerprint:
+                raise StropError(f"The {name} are not those that the run started with.")
         parts = restore_weights(folder, self.model)
         self.optimizer.restore(parts["optimizer"])
         self.stage.restore(facts["stage"], {n: t.numpy().copy() for n, t in parts["stage"].items()})
@@ -69,12 +77,12 @@ class Loop:
         self.trackers = trackers
         self.writer.update_status(step=self.step, max_steps=len(self.rates))
         self.display.recall(self.writer.path)
-        with Interrupts() as interrupts, self.display:
+        with self.interrupts, self.display:
             try:
                 self._settle()
                 self._close_step()
                 while not self._is_over():
-                    interrupts.check()
+                    self.interrupts.check()
                     self._take_step()
                     self._close_step()
             except BaseException:
@@ -149,7 +157,8 @@ class Loop:
 
     def _validate(self, validation: Validation) -> None:
         self._tell_rewards()
-        report = validation.run()
+        with self.interrupts.at_once():  # it changes nothing, and is made again after a resume
+            report = validation.run()
         self.best.consider(self.step, report.metrics, self.options)
         self.writer.append(VALIDATION, [{"step": self.step} | report.metrics])
         self.writer.append(
@@ -179,12 +188,13 @@ class Loop:
             "skipped": self.skipped,
             "best": asdict(self.best),
             "logs": self.writer.log_sizes(),
-            "data": self.stage.batches.data.fingerprint,
+            "fingerprints": self.fingerprints,
         }
         self._settled = facts, self.stage.state()
 
     def _save_checkpoint(self) -> None:
-        if not self._settled or not self.step or self.step in saved_steps(self.writer.path):
+        is_new = self.step and self.step not in saved_steps(self.writer.path)
+        if not self._settled or not is_new or self.model.weights.is_swapped:
             return
         (facts, state), options = self._settled, self.options
         with self.writer.publishing(checkpoint_name(self.step)) as draft:

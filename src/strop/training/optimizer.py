@@ -14,6 +14,9 @@ from strop.options import TrainOptions
 # Unlearnt rows have all the way to go. A step moves them by these shares of a learnt row's size:
 # at the default learning rate, and at most.
 ROW_STEP, LARGEST_ROW_STEP = 0.04, 0.1
+# A score head starts from nothing too. Its learning rate is this over its width at the default
+# learning rate, and at most three times that. Values need less, as they also have a level to hit.
+HEAD_STEP, VALUE_HEAD_STEP = 2.0, 0.05
 FIRST_SCALE, STEPS_TO_GROW = 2.0**16, 2000
 
 
@@ -52,6 +55,10 @@ class Optimizer:
         alike = defaultdict(list)
         for name, master in weights.masters.items():
             factor = options.loraplus_lr_ratio or 1 if "lora_B" in name else 1
+            if name.startswith("score."):
+                step = VALUE_HEAD_STEP if options.stage == "ppo" else HEAD_STEP
+                width = weights.masters["score.weight"].shape[1]
+                factor = max(step / width * min(1 / default, 3 / peak), 1)
             alike[options.weight_decay if master.dim() > 1 else 0.0, factor].append(master)
         groups = [
             {"params": masters, "weight_decay": decay, "factor": factor}

@@ -23,6 +23,11 @@ def combine(settings: Settings, tool: Tool | None) -> None:
     _interleaving(settings)
     _loss_scale(settings)
     _plugins(settings)
+    if (resume := settings.get("resume")) and plain(resume.value) not in (True, False):
+        raise StropError(
+            f"{resume.key} should be true or false: a run goes on from the last checkpoint in "
+            "its output_dir. To start a new run from a checkpoint, give that as the model."
+        )
     if adapters := settings.get("adapter"):
         settings["adapter"] = _only_adapter(adapters)
     if (neat := _take(settings, "neat_packing")) and truth(neat):

@@ -19,7 +19,9 @@ class _ReferenceStage(Stage):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.needs_reference = self.options.loss_type not in WITHOUT_REFERENCE
+        self.needs_reference = (
+            self.options.stage == "kto" or self.options.loss_type not in WITHOUT_REFERENCE
+        )
         self.reference = self.model.weights.snapshot() if self.needs_reference else []
         self._known: dict[tuple[int, int], float] = {}  # by entry and sample: each is computed once
 
@@ -68,15 +70,19 @@ class KtoStage(_ReferenceStage):
         samples, options = grouped(examples), self.options
         mismatched = self._mismatched(samples)
         before = self.add_references(examples, mismatched)
-        baseline = max(float(np.mean(np.subtract(self.totals(mismatched), before))), 0)
+        ratios = np.subtract(self.totals(mismatched), before)
+        baseline = max(float(ratios.mean()), 0.0) if mismatched else 0.0
         weights = options.desirable_weight, options.undesirable_weight
         return Batch(samples, KtoObjective(options.beta or 0, baseline, *weights), {"kl": baseline})
 
     def _mismatched(self, samples: list[Sample]) -> list[Sample]:
-        """Each prompt with the answer before its own, which the model has no reason to favour."""
-        answers = list({(sample.group, sample.preferred): sample for sample in samples}.values())
+        """Each prompt with an answer of the row before, which the model has no reason to favour."""
+        answers = {(sample.group or 0, sample.preferred): sample for sample in samples}
+        lasts = {group: sample for (group, _), sample in answers.items()}
         mismatched = []
-        for own, other in zip(answers, answers[-1:] + answers[:-1], strict=True):
+        for (group, side), own in answers.items() if len(lasts) > 1 else ():
+            before = (group - 1) % len(lasts)
+            other = answers.get((before, side), lasts[before])
             prompt = own.token_ids[: own.loss_indices[0]]
             answer = other.token_ids[other.loss_indices[0] : other.loss_indices[-1] + 1]
             ids = np.concatenate([prompt, answer])[: self.batches.data.limit]
