@@ -16,7 +16,7 @@ from strop.options import TrainOptions
 ROW_STEP, LARGEST_ROW_STEP = 0.04, 0.1
 # A score head starts from nothing too. Its learning rate is this over its width at the default
 # learning rate, and at most three times that. Values need less, as they also have a level to hit.
-HEAD_STEP, VALUE_HEAD_STEP = 2.0, 0.05
+HEAD_STEP, VALUE_HEAD_STEP = 2.0, 0.2
 FIRST_SCALE, STEPS_TO_GROW = 2.0**16, 2000
 
 

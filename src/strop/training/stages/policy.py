@@ -168,11 +168,13 @@ class PpoStage(_PolicyStage):
         rollouts = [rollout for group in groups for rollout in group if self.is_usable(rollout)]
         if not (samples := [rollout.sample for rollout in rollouts]):
             return {}
+        rewards, head = [rollout.reward or 0.0 for rollout in rollouts], self.model.network.score
+        if not head.weight.any() and not head.bias.any():  # a new head starts at the right level
+            head.bias.data.fill_(fmean(rewards))
         self.add_references(samples)
         read = self.model.read(samples, self.budget, "logprobs", "scores")
         for sample, logprobs, scores in zip(samples, *read, strict=True):
             sample.old_logprobs, sample.old_values = logprobs, scores[:, 0].copy()
-        rewards = [rollout.reward or 0.0 for rollout in rollouts]
         kl = add_token_advantages(samples, rewards, self.beta, self.options)
         metrics = {"kl": kl, "beta": self.beta}
         if target := self.options.target_kl:
