@@ -49,7 +49,8 @@ def save_head(network: Any, scoring: Scoring, folder: Path) -> None:
     state = {name: value.detach().cpu() for name, value in network.score.state_dict().items()}
     if "bias" in state:
         named = {f"v_head.summary.{name}": value for name, value in state.items()}
-        save_file(named, folder / VALUE_HEAD, metadata={"format": "pt", "kind": scoring.kind})
+        # One key only: safetensors writes several in a random order.
+        save_file(named, folder / VALUE_HEAD, metadata={"kind": scoring.kind})
         return
     labels = scoring.labels or ["LABEL_0"]
     if (folder / ADAPTER_WEIGHTS).exists():
