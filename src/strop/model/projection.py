@@ -61,6 +61,7 @@ class Projection:
         self._bases: dict[bool, Matrix] = {}
         self._adapted: dict[bool, Adapted] = {}
         self._apart: dict[bool, list[Matrix]] = {}  # A and B on their own, for dropout
+        self._all_zero: bool | None = None
         self._version = version.number
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -68,6 +69,8 @@ class Projection:
             factors = [part.weight for one in self.adapters for part in (one.down, one.up)]
             mask = self.dropout.mask(x) if self.dropout else None
             out: Tensor = _Project.apply(self, x, mask, *self.weights, *factors)
+        elif self._adapters_add_nothing():
+            out = self._base(backward=False)(x)
         else:
             out = self.multiply(x)[0]
         return out + torch.cat(self.biases) if self.biases else out
@@ -83,22 +86,36 @@ class Projection:
 
         Dropout's `mask` applies to the adapters' input alone.
         """
+        base = self._base(backward)
+        if not self.adapters:
+            return base(x), None
+        if mask is not None:
+            return self._multiply_masked(x, backward, mask)
+        if backward not in self._adapted:
+            self._adapted[backward] = base.adapted(*self._factors(backward))
+        return self._adapted[backward](x)
+
+    def _base(self, backward: bool) -> Matrix:
+        self._drop_outdated()
+        if backward not in self._bases:
+            weight = self.joined.T if backward else self.joined
+            self._bases[backward] = self.kernels.prepare_matrix(weight)
+        return self._bases[backward]
+
+    def _adapters_add_nothing(self) -> bool:
+        """As in a new run's reference model."""
+        self._drop_outdated()
+        if self._all_zero is None:
+            self._all_zero = not any(adapter.up.weight.any() for adapter in self.adapters)
+        return self._all_zero
+
+    def _drop_outdated(self) -> None:
         if self._version != self.version.number:
-            self._version = self.version.number
+            self._version, self._all_zero = self.version.number, None
             self._adapted.clear()
             self._apart.clear()
             if self.trains_base:
                 self._bases.clear()
-        if backward not in self._bases:
-            weight = self.joined.T if backward else self.joined
-            self._bases[backward] = self.kernels.prepare_matrix(weight)
-        if not self.adapters:
-            return self._bases[backward](x), None
-        if mask is not None:
-            return self._multiply_masked(x, backward, mask)
-        if backward not in self._adapted:
-            self._adapted[backward] = self._bases[backward].adapted(*self._factors(backward))
-        return self._adapted[backward](x)
 
     def _multiply_masked(self, x: Tensor, backward: bool, mask: Tensor) -> tuple[Tensor, Tensor]:
         if backward not in self._apart:

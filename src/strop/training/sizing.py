@@ -57,7 +57,7 @@ def _with_defaults(options: TrainOptions, defaults: dict[str, Any]) -> TrainOpti
 
 def _micro_batch_tokens(device: torch.device) -> int:
     """The fewest that keep the device busy. More would only take memory."""
-    on_cpu = min(max(256 * torch.get_num_threads(), 512), 4096)
+    on_cpu = min(max(256 * torch.get_num_threads(), 1024), 4096)
     return {"cpu": on_cpu, "mps": 2048, "cuda": 8192}[device.type]
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
@@ -27,8 +26,10 @@ from strop.kernels.cpu.scalars import (
     Pointer,
     as_array,
     at,
+    load,
     parallel,
     serial,
+    store,
     workers,
 )
 from strop.kernels.cpu.tile import COLUMNS, multiply_strip
@@ -75,17 +76,32 @@ def _tree(layout: TreeLayout) -> Array:
     return tree
 
 
-def _pages(x: Tensor, extra_width: int) -> Tensor:
-    padded = F.pad(x.detach().float(), (0, extra_width, 0, 0, 0, -len(x) % PAGE))
-    return padded.unflatten(0, (-1, PAGE)).permute(2, 0, 1, 3)
-
-
 def _paged(x: Tensor) -> Array:
-    return as_array(_pages(x, -x.shape[2] % COLUMNS))
+    """[tokens, heads, size] as [heads, pages, PAGE, size], padded with zeros to whole strips."""
+    tokens, heads, size = x.shape
+    pages = np.zeros((heads, -(-tokens // PAGE), PAGE, size + -size % COLUMNS), np.float32)
+    _fill_pages(pages, as_array(x), pages.shape[3], 1)
+    return pages
 
 
 def _transposed(x: Tensor) -> Array:
-    return as_array(_pages(x, 0).mT)
+    """As [heads, pages, size, PAGE]."""
+    tokens, heads, size = x.shape
+    pages = np.zeros((heads, -(-tokens // PAGE), size, PAGE), np.float32)
+    _fill_pages(pages, as_array(x), 1, PAGE)
+    return pages
+
+
+@parallel
+def _fill_pages(pages: Array, x: Array, token_step: int, value_step: int) -> None:
+    (tokens, heads, size), count = x.shape, pages.shape[1]
+    for task in prange(heads * count):
+        head, first = np.int64(task) // count, np.int64(task) % count * PAGE
+        page = at(pages, np.int64(task) * pages.shape[2] * pages.shape[3])
+        for token in range(first, min(first + PAGE, tokens)):
+            source, target = at(x, (token * heads + head) * size), at(page, token % PAGE * token_step)
+            for i in range(size):
+                store(target, i * value_step, load(source, i))
 
 
 def _unpaged(copies: Array, like: Tensor) -> Tensor:
