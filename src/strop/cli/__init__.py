@@ -1,5 +1,6 @@
 """The `strop` command. It parses, calls the layers above, and shows the result."""
 
+import importlib
 import io
 import os
 import sys
@@ -8,8 +9,12 @@ from collections.abc import Sequence
 from strop.cli.parser import Command, parse_command
 from strop.console import say
 from strop.errors import StropError
-from strop.options import DataOptions, TrainOptions, parse_options
+from strop.options import DataOptions, TrainOptions
+from strop.options.export import ExportOptions
+from strop.options.inference import ChatOptions, EvalOptions, InferOptions
+from strop.options.serving import ServeOptions
 
+# Each is run by the module of its name, which is imported only then: `--help` must stay quick.
 COMMANDS = {
     "train": Command("Train a model.", TrainOptions),
     "data": Command(
@@ -19,6 +24,11 @@ COMMANDS = {
             "json": "Print one line per sample: row, input_ids and labels (-100 for no loss)."
         },
     ),
+    "infer": Command("Run a model on every row of a dataset.", InferOptions),
+    "eval": Command("Score a model on a dataset.", EvalOptions),
+    "chat": Command("Talk to a model.", ChatOptions),
+    "serve": Command("Serve a model with OpenAI's API.", ServeOptions),
+    "export": Command("Write a merged, standalone model.", ExportOptions),
 }
 
 
@@ -40,12 +50,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> None:
     call = parse_command(COMMANDS, arguments)
-    if call.name == "train":
-        from strop.runs.resuming import parse_training
-        from strop.training import run_training
-
-        run_training(parse_training(call.options, call.config))
-    else:
-        from strop.cli.data import show_data
-
-        show_data(parse_options(DataOptions, call.options, call.config), "json" in call.switches)
+    importlib.import_module(f"strop.cli.{call.name}").run(call)

@@ -10,12 +10,13 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from strop.cli.parser import Call
 from strop.console import printable
 from strop.data.dataset import Batches, Dataset, Example
 from strop.data.preparation import Preparation
 from strop.data.problems import MALFORMED
 from strop.errors import StropError
-from strop.options import DataOptions
+from strop.options import DataOptions, parse_options
 from strop.runs.source import locate
 from strop.stream.tree import distinct_tokens, in_tree_order
 
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 
 SHOWN_ROWS, SAMPLED_BATCHES, BINS, BAR_WIDTH = 3, 200, 10, 40
 SIDES = {None: "", True: " (preferred)", False: " (not preferred)"}
+
+
+def run(call: Call) -> None:
+    show_data(parse_options(DataOptions, call.options, call.config), "json" in call.switches)
 
 
 def show_data(options: DataOptions, as_json: bool) -> None:

@@ -30,25 +30,33 @@ class Delta:
 
 
 class Session:
-    """For callers whose next request follows from an earlier completion."""
+    """For callers whose requests come and go while others run."""
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self.sequences: list[Sequence] = []
+        self.unfinished: set[Sequence] = set()
 
-    def submit(self, requests: list[Request]) -> list[list[Sequence]]:
+    def submit(self, requests: list[Request], streams_text: bool = False) -> list[list[Sequence]]:
         """Each sequence gets its `completion` in a later `step`."""
-        groups = self._engine._sequences(requests, streams_text=False)
-        self.sequences += [sequence for group in groups for sequence in group]
+        groups = self._engine._sequences(requests, streams_text)
+        self.unfinished.update(sequence for group in groups for sequence in group)
         with self._engine._lock:
             self._engine._require_awake()
             self._engine._start(groups)
         return groups
 
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
+        """Give all the sequences of a request together: they share its prompt's pass."""
+        cancelled = {sequence for sequence in sequences if not sequence.completion}
+        self.unfinished -= cancelled
+        with self._engine._lock:
+            self._engine._cancel(cancelled)
+
     def step(self) -> None:
         with self._engine._lock:
             self._engine._require_awake()
             self._engine._step()
+        self.unfinished = {sequence for sequence in self.unfinished if not sequence.completion}
 
 
 class Engine(ABC):
@@ -82,8 +90,7 @@ class Engine(ABC):
         try:
             yield session
         finally:
-            with self._lock:
-                self._cancel({s for s in session.sequences if not s.completion})
+            session.cancel(session.unfinished)
 
     @abstractmethod
     def update_weights(self) -> None:

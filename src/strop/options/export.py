@@ -1,0 +1,5 @@
+from strop.options.schema import ModelOptions
+
+
+class ExportOptions(ModelOptions):
+    """Export"""

@@ -1,0 +1,5 @@
+from strop.options.tasks import TaskOptions
+
+
+class ServeOptions(TaskOptions):
+    """Server"""
