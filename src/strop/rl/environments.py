@@ -12,6 +12,7 @@ from strop.data.layouts import read_messages
 from strop.errors import StropError, first_line
 from strop.options import TrainOptions
 from strop.rl.reward_functions import find_callable
+from strop.rl.rewards.signatures import taken_by
 
 
 class Step(NamedTuple):
@@ -54,9 +55,7 @@ class World:
         if not self.factory:
             return None
         offered = conversation.cells | {"solution": conversation.solution}
-        parameters = inspect.signature(self.factory).parameters
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        return self.factory(**{k: v for k, v in offered.items() if takes_all or k in parameters})
+        return self.factory(**taken_by(self.factory, offered))
 
     def run_call(self, call: dict[str, Any]) -> Message:
         """A tool's failure is the model's to read, as it would be in use."""

@@ -25,16 +25,15 @@ class Log:
 
 class Signature:
     def __init__(self, function: Callable[..., Any], columns: list[str], state: Any) -> None:
+        self._function = function
         self._columns = columns  # every call gets them all, whichever rows are in its batch
         self._state = state
         self._parameters = inspect.signature(function).parameters
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
         self._is_swift = is_for_swift(function)
         self.is_verl = "solution_str" in self._parameters
 
     def keywords(self, pairs: list[Pair], log: Log) -> dict[str, Any]:
-        offered = self.offered(pairs, log)
-        return {k: v for k, v in offered.items() if self._takes_all or k in self._parameters}
+        return taken_by(self._function, self.offered(pairs, log))
 
     def offered(self, pairs: list[Pair], log: Log) -> dict[str, Any]:
         """Fresh copies, so that a function that edits its arguments changes nothing else."""
@@ -52,6 +51,13 @@ class Signature:
             "log_extra": lambda column, values: log.columns[column].extend(values),
             "log_metric": lambda name, value: log.metrics[name].append(float(value)),
         }
+
+
+def taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that it names, or all of them if it has `**kwargs`."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _trl(row: Conversation, episode: Episode) -> dict[str, Any]:
