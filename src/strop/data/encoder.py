@@ -32,8 +32,7 @@ class Encoder:
     def __init__(self, renderer: Renderer, options: DataOptions) -> None:
         self.renderer, self.options = renderer, options
         tokenizer = renderer.tokenizer
-        self.adds_bos = renderer.text_ids("a")[0] == tokenizer.bos_token_id
-        self._bos: str = tokenizer.bos_token if self.adds_bos else ""
+        self._bos: str = tokenizer.bos_token if renderer.adds_bos else ""
         markers = (tokenizer.added_tokens_decoder[token] for token in renderer.marker_ids)
         self._openers = tuple(marker.content for marker in markers if marker.special)
 

@@ -128,7 +128,8 @@ class ExampleMaker:
     ) -> tuple[str, list[list[Draft]]]:
         """What is done to a long row, and the examples that are left of it."""
         if conversation.text is not None and not self.options.classifies:
-            return "split", [[part] for part in split(drafts[0], self.limit, self.encoder.adds_bos)]
+            parts = split(drafts[0], self.limit, self.renderer.adds_bos)
+            return "split", [[part] for part in parts]
         if self.options.truncation_strategy != "drop":
             cut = truncate(drafts, self.limit, self.options, self.renderer.tokenizer.bos_token_id)
             cut = [draft for draft in cut if draft.trains_an_answer or not drafts[-1].spans]

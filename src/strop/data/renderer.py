@@ -33,8 +33,9 @@ class Renderer:
             raise StropError(f"The model {source.name} has no tokenizer files.")
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.context_length: int = limit or UNLIMITED
+        self.adds_bos: bool = self.text_ids("a")[0] == self.tokenizer.bos_token_id
 
-        control_tokens = install_template(self.tokenizer, options.chat_template)
+        control_tokens = install_template(self.tokenizer, options.chat_template, self.adds_bos)
         self.new_ids: list[int] = []
         if isinstance(options, DataOptions):  # only training can give a new token meaning
             self._add_tokens(options.add_tokens, [*control_tokens, *options.add_special_tokens])

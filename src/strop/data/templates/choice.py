@@ -24,7 +24,7 @@ JOINED = (
 _CONTROL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<(?:start|end)_of_turn>")
 
 
-def install_template(tokenizer: Any, choice: str | None) -> list[str]:
+def install_template(tokenizer: Any, choice: str | None, adds_bos: bool) -> list[str]:
     """Returns the control tokens that a foreign template is written with."""
     if choice is None:
         if not tokenizer.chat_template:
@@ -32,7 +32,6 @@ def install_template(tokenizer: Any, choice: str | None) -> list[str]:
             tokenizer.chat_template = PLAIN
         return []
     if choice.lower() == "none":
-        adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         tokenizer.chat_template = "{{ bos_token }}" * adds_bos + JOINED
         return []
     path, specials = Path(choice), []
