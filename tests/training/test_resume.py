@@ -14,6 +14,8 @@ from strop.cli import main
 from strop.errors import Stopped
 from strop.model.weights import TrainableWeights
 from strop.runs.folder import Run
+from strop.runs.resuming import parse_training
+from strop.training import checkpoints as saving
 from strop.training.optimizer import Optimizer
 from support import sums, write_rows
 
@@ -83,6 +85,27 @@ def train_until_killed(options):
     strop.train(**options)
 
 
+def train_until_killed_while_saving(options):
+    save_file = saving.save_file
+
+    def half_saving(tensors, path):
+        save_file(tensors, path)
+        if "step-6" in path.parent.name:
+            os.truncate(path, path.stat().st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    pytest.MonkeyPatch().setattr(saving, "save_file", half_saving)
+    strop.train(**options)
+
+
+def exit_code(processes, function, options):
+    program = f"import runpy; runpy.run_path({__file__!r})[{function.__name__!r}](options)"
+    job = processes.Process(target=exec, args=(program, {"options": options}))
+    job.start()
+    job.join()
+    return job.exitcode
+
+
 @pytest.fixture(scope="module")
 def processes():
     context = multiprocessing.get_context("forkserver")  # so that torch is imported once
@@ -94,14 +117,29 @@ def processes():
 
 @pytest.mark.parametrize("task", SETTINGS)
 def test_a_killed_and_resumed_run_is_bit_identical(llama, tmp_path, processes, task):
-    program = f"import runpy, sys; runpy.run_path({__file__!r})['train_until_killed'](options)"
     options = options_for(llama, tmp_path / "killed", task)
-    job = processes.Process(target=exec, args=(program, {"options": options}))
-    job.start()
-    job.join()
-    assert (job.exitcode, Run(tmp_path / "killed").status["step"]) == (-signal.SIGKILL, 5)
+    assert exit_code(processes, train_until_killed, options) == -signal.SIGKILL
+    assert Run(tmp_path / "killed").status["step"] == 5
     resumed = strop.train(output_dir=tmp_path / "killed", resume=True)
     assert outcome(resumed) == outcome(strop.train(**options_for(llama, tmp_path / "alone", task)))
+
+
+def test_a_half_written_checkpoint_is_ignored(llama, tmp_path, processes, capsys):
+    options, saved = options_for(llama, tmp_path / "killed"), tmp_path / "killed/checkpoints"
+    assert exit_code(processes, train_until_killed_while_saving, options) == -signal.SIGKILL
+    assert {path.name for path in saved.iterdir()} == {"step-3", ".step-6.partial"}
+    resumed = strop.train(output_dir=tmp_path / "killed", resume=True)
+    assert "Resuming after step 3." in capsys.readouterr().err
+    assert {path.name for path in saved.iterdir()} == {"step-3", "step-6", "step-9"}
+    assert outcome(resumed) == outcome(strop.train(**options_for(llama, tmp_path / "alone")))
+
+
+@pytest.mark.parametrize(("yes", "no"), [(True, False), ("true", "false")])
+def test_only_a_true_resume_reads_the_folders_config(tmp_path, yes, no):
+    (tmp_path / "config.yaml").write_text("model: m\ndataset: d")
+    assert parse_training({"output_dir": tmp_path, "resume": yes}, None).model == "m"
+    with pytest.raises(strop.StropError, match="'model' is required"):
+        parse_training({"output_dir": tmp_path, "resume": no}, None)
 
 
 @pytest.mark.parametrize(("signals", "saved"), [([signal.SIGINT], 5), ([signal.SIGTERM] * 2, 3)])

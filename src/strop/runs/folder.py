@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from safetensors import SafetensorError
@@ -59,6 +59,30 @@ class Run:
         return [json.loads(line) for line in lines]
 
 
+class Progress(NamedTuple):
+    """How far the job in a folder got. A folder with no readable status has the defaults."""
+
+    state: str | None = None
+    step: int = 0
+    pid: int = 0
+    started: float = 0.0
+
+    @staticmethod
+    def of(path: Path) -> "Progress":
+        try:
+            status = Run(path).status
+            return Progress(
+                status["state"], int(status["step"]), int(status["pid"]), float(status["started"])
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            return Progress()
+
+    @property
+    def ended_before_training(self) -> bool:
+        """Such a run holds nothing of value, so the corrected command may reuse its folder."""
+        return self.state in ("failed", "stopped") and not self.step
+
+
 class RunWriter:
     """Claims a folder for one job, and records how the job ends when used in `with`."""
 
@@ -72,12 +96,12 @@ class RunWriter:
             "started": time.time(),
         }
         if resumes:
-            self.update_status(step=last_step(path))
+            self.update_status(step=Progress.of(path).step)
             return
         check_free(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if _ended_before_training(path):
+            if Progress.of(path).ended_before_training:
                 for name in (*_LOGS, STATUS):
                     (path / name).unlink(missing_ok=True)
             with (path / STATUS).open("x") as file:  # fails if another job got here first
@@ -150,25 +174,9 @@ def check_free(path: Path) -> None:
         for name in (STATUS, CONFIG, FINAL, CHECKPOINTS, CURVES, *_LOGS)
         if (path / name).exists()
     ]
-    if taken and not _ended_before_training(path):
+    if taken and not Progress.of(path).ended_before_training:
         advice = ", or go on with resume" if STATUS in taken else ""
         raise StropError(f"{path} already holds {taken[0]}. Choose another output_dir{advice}.")
-
-
-def last_step(path: Path) -> int:
-    try:
-        return int(Run(path).status["step"])
-    except (OSError, ValueError, KeyError):
-        return 0
-
-
-def _ended_before_training(path: Path) -> bool:
-    """Such a run holds nothing of value, so the corrected command may reuse its folder."""
-    try:
-        status = Run(path).status
-        return status["state"] in ("failed", "stopped") and status["step"] == 0
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
 
 
 def _json_line(record: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ import psutil
 
 from strop.console import say
 from strop.errors import StropError
-from strop.runs.folder import STATUS, Run, check_free
+from strop.runs.folder import STATUS, Progress, check_free
 
 # What runs of Strop, and of tools built on Transformers' Trainer, leave in their folder.
 _TRACES = (STATUS, "adapter_config.json", "trainer_state.json", "trainer_log.jsonl", "checkpoint-*")
@@ -25,7 +25,7 @@ def check_replaceable(folder: Path, inputs: Iterable[Path]) -> None:
 
 
 def check_not_running(folder: Path) -> None:
-    if _is_running(folder):
+    if _is_running(Progress.of(folder)):
         raise StropError(f"The run in {folder} is still going. Choose another output_dir.")
 
 
@@ -46,12 +46,12 @@ def _holds_run(folder: Path) -> bool:
     return any(any(folder.glob(trace)) for trace in _TRACES)
 
 
-def _is_running(folder: Path) -> bool:
+def _is_running(job: Progress) -> bool:
+    if job.state != "running":
+        return False
     try:
-        status = Run(folder).status
-        process = psutil.Process(status["pid"])
+        process = psutil.Process(job.pid)
         # A process that started later only has the same number.
-        is_same = process.create_time() <= status["started"] + 1
-        return status["state"] == "running" and is_same and process.status() != "zombie"
-    except (OSError, ValueError, KeyError, TypeError, psutil.Error):
+        return process.create_time() <= job.started + 1 and process.status() != "zombie"
+    except (OSError, ValueError, psutil.Error):
         return False

@@ -7,10 +7,11 @@ from typing import Any
 
 from strop.errors import StropError
 from strop.options import TrainOptions, parse_options
+from strop.options.foreign.settings import plain
 from strop.options.parsing import read_config
 from strop.options.progress import CheckpointOptions
 from strop.options.reporting import ReportOptions
-from strop.runs.folder import CONFIG, STATUS, Run, last_step
+from strop.runs.folder import CONFIG, STATUS, Progress
 
 # These don't change what is learnt, or are checked in other ways: the data by its fingerprint.
 # Code may change, since a reward that raised has to be mended.
@@ -30,7 +31,8 @@ def parse_training(values: Mapping[str, Any], config: str | PathLike[str] | None
     """With `resume`, `output_dir` is enough: its own config gives the rest."""
     folder = Path(values.get("output_dir") or "").expanduser()
     is_complete = config or {"model", "dataset"} <= values.keys()
-    if "resume" in values and values.get("output_dir") and not is_complete:
+    resumes = plain(values.get("resume")) not in (None, False)  # a flag's value is still text
+    if resumes and values.get("output_dir") and not is_complete:
         if not (folder / CONFIG).exists() and values.keys() <= {"resume", "output_dir"}:
             raise StropError(f"There is no run to resume in {folder}.")
         if (folder / CONFIG).exists() and "model_name_or_path" not in values:
@@ -43,7 +45,7 @@ def is_resumable(folder: Path) -> bool:
 
 
 def as_started(options: TrainOptions, folder: Path) -> TrainOptions:
-    if not (folder / CONFIG).exists() or not last_step(folder):  # nothing binds it yet
+    if not (folder / CONFIG).exists() or not Progress.of(folder).step:  # nothing binds it yet
         return options
     saved = read_config(folder / CONFIG)
     started = TrainOptions(**saved)
@@ -57,21 +59,12 @@ def as_started(options: TrainOptions, folder: Path) -> TrainOptions:
             )
     changes = {n: v for n, v in given.items() if n in _MAY_CHANGE and v not in (None, "auto")}
     settings = saved | changes
-    for name in (
-        "dataset",
-        "val_dataset",
-    ):  # rows from Python are in the folder, wherever that is now
+    # Rows from Python are in the folder, wherever that is now.
+    for name in ("dataset", "val_dataset"):
         settings[name] = [
             _moved(item, Path(saved["output_dir"]), folder) for item in settings.get(name, [])
         ]
     return TrainOptions(**settings)
-
-
-def has_finished(folder: Path) -> bool:
-    try:
-        return bool(Run(folder).status["state"] == "finished")
-    except (OSError, ValueError, KeyError):
-        return False
 
 
 def _moved(item: Any, before: Path, now: Path) -> Any:

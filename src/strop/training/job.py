@@ -9,9 +9,9 @@ from strop.options import TrainOptions
 from strop.rl.environments import World
 from strop.rl.plugins import check_not_importing
 from strop.rl.reward_functions import load_reward_functions
-from strop.runs.folder import FINAL, Run, check_free
+from strop.runs.folder import FINAL, Progress, Run, check_free
 from strop.runs.replacing import check_not_running, check_replaceable
-from strop.runs.resuming import as_started, has_finished, is_resumable
+from strop.runs.resuming import as_started, is_resumable
 from strop.runs.source import locate
 from strop.runs.trackers import check_trackers
 from strop.training.record import files_read
@@ -23,7 +23,7 @@ def run_training(options: TrainOptions) -> Run:
     _mention_unused(options)
     if resumes := options.resume and is_resumable(folder):
         options = as_started(options, folder)
-        if has_finished(folder):
+        if Progress.of(folder).state == "finished":
             say(f"The run has finished already. Its model is in {folder / FINAL}")
             return Run(folder.resolve())
     preparation, source, world = Preparation(options), locate(options), World(options)
