@@ -28,7 +28,7 @@ class DpoObjective(Objective):
         answers = Answers(samples, readout.logprobs)
         scores = logprobs = answers.total(per_sample(readout.logprobs, samples))
         if self.loss_type not in WITHOUT_REFERENCE:
-            scores = logprobs - answers.total([sample.reference_total for sample in samples])
+            scores = answers.log_ratios(logprobs)
         if self.loss_type in PER_TOKEN:
             scores = scores / answers.lengths
         chosen, rejected = scores.view(-1, 2).T

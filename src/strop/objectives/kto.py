@@ -23,8 +23,7 @@ class KtoObjective(Objective):
         self, readout: Readout, samples: list[Sample], totals: Totals
     ) -> tuple[Tensor, Metrics]:
         answers = Answers(samples, readout.logprobs)
-        ratios = answers.total(per_sample(readout.logprobs, samples))
-        ratios = ratios - answers.total([sample.reference_total for sample in samples])
+        ratios = answers.log_ratios(answers.total(per_sample(readout.logprobs, samples)))
         good = answers.is_preferred
         leads = torch.where(good, 1, -1) * (ratios - self.baseline)
         weights = torch.where(good, self.desirable_weight, self.undesirable_weight)

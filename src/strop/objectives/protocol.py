@@ -69,10 +69,14 @@ class Answers:
     def __init__(self, samples: list[Sample], like: Tensor) -> None:
         keys = sorted({(sample.group, not sample.preferred) for sample in samples})
         members = [[(s.group, not s.preferred) == key for s in samples] for key in keys]
-        self._members = torch.tensor(members).to(like)
+        self._samples, self._members = samples, torch.tensor(members).to(like)
         self.is_preferred = torch.tensor([not worse for _, worse in keys], device=like.device)
         self.lengths = self.total([len(sample.loss_indices) for sample in samples])
 
     def total(self, values: Tensor | list[float]) -> Tensor:
         """From a value for each sample to one for each answer, with a pair's chosen one first."""
         return (self._members * torch.as_tensor(values).to(self._members)).sum(1)
+
+    def log_ratios(self, logprobs: Tensor) -> Tensor:
+        """Each answer's log-prob, less the one that the reference gives it."""
+        return logprobs - self.total([sample.reference_total for sample in self._samples])
