@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 import strop
+from strop.rl.rollouts import Collector
 from support import plain_logprobs, samples_of, sums, write_rows
 
 PING = [{"prompt": "Ping", "completion": "Pong"}]
@@ -33,6 +34,27 @@ def test_metrics_on_generated_answers(llama, tmp_path):
     assert (last["metric/exact_match"], last["token_accuracy"]) == (1, 1)
     assert run.read_log("validation_completions.jsonl")[-1]["completion"] == "Pong"
     assert (run.path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_rewards_and_metrics_score_the_same_answers(llama, tmp_path, monkeypatch):
+    def length(completions, log_metric):
+        log_metric("reward_scale", 1)
+        return [len(text) for text in completions]
+
+    sizes, generate = [], Collector.generate
+
+    def counting(collect, examples, options):
+        sizes.append(options.n)
+        return generate(collect, examples, options)
+
+    monkeypatch.setattr(Collector, "generate", counting)
+    settings = {"stage": "grpo", "num_generations": 2, "max_completion_length": 4, "max_steps": 1}
+    run = train(
+        llama, tmp_path, val_dataset=sums(2), reward_funcs=length, eval_metrics=length, **settings
+    )
+    assert sizes == [1, 2, 1]
+    assert all(scores["metric/length"] == scores["reward/length"] for scores in run.validation)
+    assert [name for name in run.validation[0] if "scale" in name] == ["logged/reward_scale"]
 
 
 def test_early_stopping_ends_with_the_best_model(llama, tmp_path):

@@ -36,12 +36,35 @@ class Rollouts:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """Episodes that have no rewards yet. Several scorers may read the same ones."""
+
+    rows: list[Conversation]
+    requests: list[Request]
+    groups: list[list[Episode]]  # one for each row
+    metrics: dict[str, Any]
+
+    def scored_by(self, scorer: Scorer) -> Rollouts:
+        scores, rollouts, index = scorer.score(self.rows, self.groups), [], 0
+        for row, request, group in zip(self.rows, self.requests, self.groups, strict=True):
+            rollouts.append(
+                [_rollout(row, request, e, n, scores, index + n) for n, e in enumerate(group)]
+            )
+            index += len(group)
+        metrics = scores.means() | {"unscored": scores.totals.count(None)} | self.metrics
+        return Rollouts(rollouts, metrics)
+
+
+@dataclass(frozen=True)
 class Collector:
     engine: Engine
     scorer: Scorer
     player: Player | None = None
 
     def __call__(self, examples: list[Example], options: SamplingOptions) -> Rollouts:
+        return self.generate(examples, options).scored_by(self.scorer)
+
+    def generate(self, examples: list[Example], options: SamplingOptions) -> Generation:
         started, rows = time.perf_counter(), [example.conversation for example in examples]
         requests = [Request(example.samples[0].token_ids.tolist(), options) for example in examples]
         self.engine.wake()
@@ -52,23 +75,16 @@ class Collector:
         self.engine.sleep()
         seconds = time.perf_counter() - started
 
-        scores, rollouts, index = self.scorer.score(rows, groups), [], 0
-        for row, request, group in zip(rows, requests, groups, strict=True):
-            rollouts.append(
-                [_rollout(row, request, e, n, scores, index + n) for n, e in enumerate(group)]
-            )
-            index += len(group)
         episodes = [episode for group in groups for episode in group]
         logprobs = [logprob for episode in episodes for logprob in episode.logprobs]
-        metrics = scores.means() | {
-            "unscored": scores.totals.count(None),
+        metrics = {
             "completion_tokens": len(logprobs),
             "cut_off_fraction": fmean(episode.finish_reason == "length" for episode in episodes),
             "rollout_seconds": seconds,
         }
         metrics |= {"entropy": -fmean(logprobs)} if options.temperature else {}
         metrics |= {"turns": fmean(len(e.spans) for e in episodes)} if self.player else {}
-        return Rollouts(rollouts, metrics)
+        return Generation(rows, requests, groups, metrics)
 
 
 def _one_turn(completion: Completion) -> Episode:

@@ -23,7 +23,7 @@ from strop.training.display import Display
 from strop.training.interrupts import Interrupts
 from strop.training.optimizer import Optimizer
 from strop.training.passes import run_batch
-from strop.training.stages import Batch, Stage, State
+from strop.training.stages import BaseStage, Batch, State
 from strop.training.validation import Best, Validation
 
 MOST_SKIPPED_IN_A_ROW = 3
@@ -33,7 +33,7 @@ SECONDS_BETWEEN_CHECKPOINTS = 600
 class Loop:
     def __init__(
         self,
-        stage: Stage,
+        stage: BaseStage,
         validation: Validation | None,
         rates: list[float],
         writer: RunWriter,

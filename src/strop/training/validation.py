@@ -1,5 +1,6 @@
 """Scores the held-out rows, and keeps track of the best step."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +11,9 @@ from strop.data.encoder import Encoder
 from strop.data.sample import make_sample
 from strop.errors import StropError, suggestion
 from strop.options import TrainOptions
-from strop.rl.rollouts import Collector
+from strop.rl.rollouts import Collector, Generation
 from strop.training.passes import Means, run_batch
-from strop.training.stages import Stage
+from strop.training.stages import BaseStage, Stage
 from strop.training.stages.policy import sampling_of
 
 CHUNK_ROWS = 256
@@ -26,27 +27,30 @@ class Report:
 
 @dataclass(frozen=True)
 class Validation:
-    stage: Stage
+    stage: BaseStage
     data: Dataset
     names: list[str]  # of the datasets that its rows come from
     extra: Collector | None  # for `eval_metrics`
 
     def run(self) -> Report:
-        options, stage = self.stage.options, self.stage
-        report = self._answers(stage.collect) if stage.collect else Report(self._losses())
+        stage = self.stage
+        report = Report(self._losses(stage) if isinstance(stage, Stage) else {})
+        if not (collect := stage.collect or self.extra):
+            return report
+        answers = self._answers(collect)
+        if stage.collect:
+            rollouts = answers.scored_by(stage.collect.scorer)
+            report = Report(rollouts.metrics, rollouts.records)
         if not self.extra:
             return report
-        answers = self._answers(self.extra)
+        judged = answers.scored_by(self.extra.scorer)
         scores = {
-            n.replace("reward", "metric", 1): v for n, v in answers.metrics.items() if "/" in n
+            re.sub("^reward/", "metric/", n): v for n, v in judged.metrics.items() if "/" in n
         }
-        return Report(
-            report.metrics | scores,
-            report.completions if options.samples_answers else answers.completions,
-        )
+        return Report(report.metrics | scores, report.completions or judged.records)
 
-    def _losses(self) -> dict[str, Any]:
-        stage, overall, each = self.stage, Means(), {}
+    def _losses(self, stage: Stage) -> dict[str, Any]:
+        overall, each = Means(), {}
         for origin in np.unique(self.data.facts["origin"]):
             indices, own = np.flatnonzero(self.data.facts["origin"] == origin), Means()
             for start in range(0, len(indices), CHUNK_ROWS):
@@ -60,11 +64,10 @@ class Validation:
             each[f"loss/{self.names[origin]}"] = own.values()["loss"]
         return overall.values() | (each if len(each) > 1 else {})
 
-    def _answers(self, collect: Collector) -> Report:
+    def _answers(self, collect: Collector) -> Generation:
         """One greedy answer for each row."""
         greedy = sampling_of(self.stage.options).model_copy(update={"n": 1, "temperature": 0.0})
-        rollouts = collect(self._prompts(), greedy)
-        return Report(rollouts.metrics, rollouts.records)
+        return collect.generate(self._prompts(), greedy)
 
     def _prompts(self) -> list[Example]:
         if self.stage.options.samples_answers:

@@ -1,13 +1,13 @@
 """What differs between stages: where a step's samples come from, and which objective they get."""
 
-from strop.training.stages.base import Batch, Stage, State
+from strop.training.stages.base import BaseStage, Batch, Stage, State
 from strop.training.stages.policy import GrpoStage, PpoStage
 from strop.training.stages.preference import DpoStage, KtoStage
 from strop.training.stages.supervised import ClassStage, RewardStage, SftStage
 
-__all__ = ["STAGES", "Batch", "ClassStage", "Stage", "State"]
+__all__ = ["STAGES", "BaseStage", "Batch", "Stage", "State"]
 
-STAGES: dict[str, type[Stage]] = {
+STAGES: dict[str, type[BaseStage]] = {
     "pt": SftStage,
     "sft": SftStage,
     "classes": ClassStage,

@@ -32,7 +32,7 @@ class State(NamedTuple):
     arrays: Callable[[], dict[str, np.ndarray]] = dict
 
 
-class Stage(ABC):
+class BaseStage(ABC):
     headline = "loss"  # the metric to watch
 
     def __init__(
@@ -42,21 +42,28 @@ class Stage(ABC):
         self.budget = options.micro_batch_tokens or 1
         self.batches_read = 0
 
-    def next_batch(self) -> Batch:
-        return self.batch_of(self.next_examples())
+    @abstractmethod
+    def next_batch(self) -> Batch: ...
 
     def next_examples(self) -> list[Example]:
         self.batches_read += 1
         return self.batches[self.batches_read - 1]
-
-    @abstractmethod
-    def batch_of(self, examples: list[Example], held_out: bool = False) -> Batch: ...
 
     def state(self) -> State:
         return State({"batches_read": self.batches_read})
 
     def restore(self, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         self.batches_read = facts["batches_read"]
+
+
+class Stage(BaseStage):
+    """Its rows make a batch without sampling, so held-out rows have a loss too."""
+
+    def next_batch(self) -> Batch:
+        return self.batch_of(self.next_examples())
+
+    @abstractmethod
+    def batch_of(self, examples: list[Example], held_out: bool = False) -> Batch: ...
 
 
 def grouped(examples: list[Example]) -> list[Sample]:

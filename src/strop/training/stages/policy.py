@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from strop.data.dataset import Example
 from strop.data.sample import Sample
 from strop.data.storing import pack_samples, unpack_samples
 from strop.objectives.grpo import GrpoObjective
@@ -17,7 +16,7 @@ from strop.options import SamplingOptions, TrainOptions
 from strop.options.sampling import DistributionOptions
 from strop.rl.advantages import differs, generalized_advantages, group_advantages, whitened
 from strop.rl.rollouts import Rollout, Rollouts
-from strop.training.stages.base import Batch, Stage, State
+from strop.training.stages.base import BaseStage, Batch, State
 
 KL_GAIN = 0.1  # how fast PPO's beta follows the error, which is clipped to 20%
 Group = list[Rollout]
@@ -31,7 +30,7 @@ def sampling_of(options: TrainOptions) -> SamplingOptions:
     )
 
 
-class _PolicyStage(Stage):
+class _PolicyStage(BaseStage):
     """A generation is sampled at once, and then trained on part by part, perhaps several times."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -65,9 +64,6 @@ class _PolicyStage(Stage):
         self.steps_left -= 1
         part = self.parts[(self.steps_each - self.steps_left - 1) % parts]
         return Batch(part, self.objective(), self.metrics, records)
-
-    def batch_of(self, examples: list[Example], held_out: bool = False) -> Batch:
-        raise NotImplementedError  # held-out rows are scored by their rewards
 
     def generate(self) -> tuple[list[Group], Rollouts]:
         """The groups to train on, and all that was sampled."""
