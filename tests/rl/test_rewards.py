@@ -147,6 +147,7 @@ def test_rewards_that_fail(score, function, message):
         ("code_tests", {"tests": None}, "row 1: code_tests needs"),
         ("code_tests", {"tests": "assert ("}, "row 1: the tests are not Python"),
         ("code_tests", {"tests": "def check(f): assert f()"}, "row 1: the tests would not run"),
+        ("code_tests", {"tests": "'Doc'\nMETA = {}\ndef check(f): assert f()"}, "would not run"),
     ],
 )
 def test_mistakes_that_show_before_training(build, spec, cells, message):
@@ -379,9 +380,12 @@ ADD = "def add(a, b):\n    return a + b\n"
 
 def test_code_passes_only_if_its_tests_run_to_their_end(grade):
     good = [ADD, f"So:\n```python\n{ADD}if __name__ == '__main__': input()\n```\n```\n3\n```"]
+    good += [f"```c++\nint a;\n```\nOr:\n```python title=add.py\n{ADD}```"]
     bad = ["def add(a, b): return 0", "exit(0)", "import os\ndef add(a, b): os._exit(0)", "It is"]
     bad += ["print('passed', flush=True)", ADD + "bytearray(2**31)"]
-    assert grade("code_tests", good + bad, {"tests": ["assert add(1, 2) == 3"]}) == [1, 1] + [0] * 6
+    assert (
+        grade("code_tests", good + bad, {"tests": ["assert add(1, 2) == 3"]}) == [1] * 3 + [0] * 6
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from strop.options import TrainOptions
 from strop.rl.episode import Episode
 from strop.rl.rewards.deadline import outcome_of
 
-_FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[ \t\r]*\n(.*?)```[ \t\r]*$", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(
+    r"^[ \t]*```[ \t]*+([^\s`]*+)[^\n`]*+\n(.*?)```[ \t\r]*$", re.DOTALL | re.MULTILINE
+)
 
 
 class BuiltIn(ABC):

@@ -76,6 +76,13 @@ def _is_example(part: Any) -> bool:
     return isinstance(part, dict) and all(isinstance(part.get(k), str) for k in ("input", "output"))
 
 
+def _only_defines(node: ast.stmt) -> bool:
+    """A docstring and a constant, such as HumanEval's METADATA, test nothing either."""
+    if isinstance(node, ast.Assign | ast.AnnAssign | ast.Expr):
+        return not any(isinstance(part, ast.Call) for part in ast.walk(node))
+    return isinstance(node, _DEFINITIONS)
+
+
 def _program(tests: str, entry_point: Any) -> str:
     """Adds the calls that tests in pytest's and HumanEval's style leave to their harness."""
     try:
@@ -86,7 +93,7 @@ def _program(tests: str, entry_point: Any) -> str:
     calls = [f"{f.name}()" for f in functions if f.name.startswith("test") and not f.args.args]
     if entry_point and any(function.name == "check" for function in functions):
         calls.append(f"check({entry_point})")
-    runs_nothing = not calls and all(isinstance(node, _DEFINITIONS) for node in body)
+    runs_nothing = not calls and all(map(_only_defines, body))
     if runs_nothing or "TestCase)" in tests:
         raise StropError(
             "the tests would not run. Write asserts, functions named test_* without parameters, "
