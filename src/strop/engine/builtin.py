@@ -18,13 +18,23 @@ CACHE_SHARE = {"cuda": 0.7, "cpu": 0.25, "mps": 0.25}  # of free memory
 
 
 class BuiltinEngine(Engine):
-    def __init__(self, model: Model, options: EngineOptions) -> None:
+    def __init__(self, model: Model, options: EngineOptions, sharers: int = 1) -> None:
+        """`sharers` is how many engines divide the memory for caches."""
         super().__init__(model, options)
+        self._sharers = sharers
         self.runner = Runner(model)
         self.scheduler = Scheduler(
             0, options.max_batch_size, options.max_step_tokens, model.virtual_tokens
         )
         self.wake()
+
+    @property
+    def longest(self) -> int:
+        return min(super().longest, self.scheduler.pool.capacity * PAGE - self.model.virtual_tokens)
+
+    def cache_use(self) -> tuple[int, int]:
+        pool = self.scheduler.pool
+        return pool.capacity - pool.free, pool.capacity
 
     def update_weights(self) -> None:
         with self._lock:
@@ -50,12 +60,13 @@ class BuiltinEngine(Engine):
         if self.options.kv_cache_tokens:
             return pages_for(self.options.kv_cache_tokens)
         memory = free_memory(self.model.device) * CACHE_SHARE[self.model.device.type]
+        memory /= self._sharers
         longest = self.renderer.context_length + self.model.virtual_tokens
         ever_needed = self.options.max_batch_size * pages_for(longest)
         return max(1, min(int(memory) // self.runner.page_bytes, ever_needed, 2**17))
 
     def _start(self, groups: list[list[Sequence]]) -> None:
-        room = self.scheduler.pool.capacity * PAGE - self.model.virtual_tokens
+        room = self.longest
         longest = max((group[0].max_length for group in groups), default=0)
         if longest > room:
             raise StropError(

@@ -92,6 +92,15 @@ class Engine(ABC):
         finally:
             session.cancel(session.unfinished)
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt and its completion."""
+        return self.renderer.context_length
+
+    def cache_use(self) -> tuple[int, int]:
+        """Pages of the KV cache that sequences hold, and all pages."""
+        return 0, 0
+
     @abstractmethod
     def update_weights(self) -> None:
         """Drops all that came from older weights. An engine does this itself when they change."""

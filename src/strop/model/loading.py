@@ -24,6 +24,7 @@ from strop.model.prefix import load_prefix, new_prefix
 from strop.model.projection import WeightVersion
 from strop.model.quantization import quantized_loading, settle_quantized
 from strop.model.scores import Scoring, attach_head
+from strop.model.sharing import share_weights
 from strop.model.token_rows import embed_rows_directly
 from strop.model.tuning import set_up_tuning
 from strop.model.vocabulary import unlearnt_rows
@@ -39,10 +40,16 @@ def load_model(
     options: EngineOptions,
     added: AddedTokens | None = None,
     scoring: Scoring | None = None,
+    lender: Model | None = None,
 ) -> Model:
-    """Frozen, unless `options` are those of a training run, whose rows hold the `added` tokens."""
+    """Frozen, unless `options` are those of a training run, whose rows hold the `added` tokens.
+
+    Weights that equal those of a frozen `lender` take no memory of their own.
+    """
     device = choose_device(options.device)
-    load = partial(_load, source, renderer, options, added or AddedTokens(), scoring, device)
+    load = partial(
+        _load, source, renderer, options, added or AddedTokens(), scoring, lender, device
+    )
     if options.dtype != "auto":
         return load(getattr(torch, options.dtype))
     if_fused, otherwise = fastest_dtype(device, fused=True), fastest_dtype(device, fused=False)
@@ -58,6 +65,7 @@ def _load(
     options: EngineOptions,
     added: AddedTokens,
     scoring: Scoring | None,
+    lender: Model | None,
     device: torch.device,
     dtype: torch.dtype,
     fused_only: bool = False,
@@ -76,6 +84,8 @@ def _load(
     if fused_only and not is_llama_shaped(network):  # the adapter may have changed that
         raise UnsupportedError
     originals = cast_down(network, dtype, device) if trains_base else {}
+    if lender:
+        share_weights(network, lender)
     network.to(device).eval()  # the model's own dropout stays off
     keep_experts_unmerged(network)
     if training:

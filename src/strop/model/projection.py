@@ -1,6 +1,7 @@
 """Linear layers that read the same input, with their LoRA adapters, as one product."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -79,6 +80,15 @@ class Projection:
     def trains_base(self) -> bool:
         return any(weight.requires_grad for weight in self.weights)
 
+    @property
+    def identity(self) -> tuple[int, torch.Size]:
+        """Equal for projections over the same memory."""
+        return self.joined.data_ptr(), self.joined.shape
+
+    def share_layouts(self, other: "Projection") -> None:
+        self._bases = other._bases
+        self._adapted.clear()
+
     def multiply(
         self, x: Tensor, backward: bool = False, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
@@ -141,12 +151,20 @@ class Projection:
 
 def _join_in_place(weights: list[Tensor]) -> Tensor:
     """One matrix, of which the weights become views, so that joining them costs no memory."""
+    first = weights[0].detach()
     if len(weights) == 1:
-        return weights[0].detach()
+        return first
+    if all(_follows(*pair) for pair in pairwise(weights)):  # another model has joined them
+        return first.as_strided((sum(map(len, weights)), first.shape[1]), first.stride())
     joined = torch.cat([weight.detach() for weight in weights])
     for weight, view in zip(weights, joined.split([len(w) for w in weights]), strict=True):
         weight.data = view
     return joined
+
+
+def _follows(first: Tensor, second: Tensor) -> bool:
+    is_one_block = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    return is_one_block and first.data_ptr() + first.nbytes == second.data_ptr()
 
 
 class _Project(torch.autograd.Function):
