@@ -19,6 +19,8 @@ from strop.runs.folder import FORMAT_VERSION
 from strop.runs.source import SETTINGS, Source, find_file, loading
 
 UNLIMITED = 2**20  # the context of a model that states none
+# These stay in decoded text even as special tokens: answers are parsed by them.
+TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
 
 class Renderer:
@@ -49,6 +51,7 @@ class Renderer:
         sample = self.template.render([QUESTION, ANSWER, QUESTION, ANSWER])
         texts = f"{sample}{self.tokenizer.chat_template}"
         added = self.tokenizer.added_tokens_decoder
+        self.hidden_ids = {i for i, t in added.items() if t.special and t.content not in TAGS}
         # The added tokens that the template is written with.
         self.marker_ids = [i for i, t in added.items() if t.content.strip() and t.content in texts]
         self.pieces = PieceTokenizer(self.tokenizer, self.marker_ids, sample)
@@ -73,9 +76,8 @@ class Renderer:
         return self.tokenizer.encode(text, add_special_tokens=not has_bos, verbose=False)
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
-        return self.tokenizer.decode(
-            token_ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
+        shown = token_ids if special else [t for t in token_ids if t not in self.hidden_ids]
+        return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)

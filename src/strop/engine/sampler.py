@@ -1,29 +1,74 @@
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from strop.engine.sequence import Sequence
-from strop.errors import StropError
 from strop.model import Model
 from strop.model.distribution import History, penalize
 
 
 def sample_next(model: Model, sequences: list[Sequence], logits: Tensor) -> None:
-    """Appends a token to each sequence, drawn from its row of `logits`."""
-    histories, settings = [], []
-    for sequence in sequences:
+    """Appends a token to each sequence, drawn from its row of `logits`, which may be overwritten.
+
+    A sequence that can't go on gets a completion with an `error` instead.
+    """
+    histories, settings, edited, listed = [], [], [], []
+    for row, sequence in enumerate(sequences):
         options, history = sequence.options, None
         if options.depends_on_history:
             history = History(options, np.array(sequence.token_ids), sequence.prompt_length)
         histories.append(history)
         uniform = sequence.random.random(dtype=np.float32)
         settings.append((options.temperature, options.top_k, options.top_p, options.min_p, uniform))
+        if sequence.edits_logits:
+            edited.append(row)
+        if options.top_logprobs:
+            listed.append(row)
+    version = model.weights.version.number
     logits = penalize(logits, histories, model.renderer.stop_ids)
-    tokens, logprobs, kept = model.kernels.sample(
-        logits, torch.tensor(settings, dtype=torch.float32)
-    )
-    if not logprobs.isfinite().all():
-        raise StropError(f"The model's output is not finite in {model.dtype}.")
-    drawn = zip(sequences, tokens.tolist(), logprobs.tolist(), kept.tolist(), strict=True)
-    for sequence, token, logprob, count in drawn:
-        sequence.append(token, logprob, count, model.weights.version.number)
+    for row in edited:
+        _add_bias(logits[row], sequences[row].options.logit_bias)
+        _constrain(logits[row], sequences[row], version)
+    copies = {row: logits[row].clone() for row in listed}
+    drawn = model.kernels.sample(logits, torch.tensor(settings, dtype=torch.float32))
+    results = zip(sequences, *(part.tolist() for part in drawn), strict=True)
+    for row, (sequence, token, logprob, kept) in enumerate(results):
+        if sequence.completion:
+            continue
+        if not math.isfinite(logprob):
+            sequence.fail(f"The model's output is not finite in {model.dtype}.", version)
+            continue
+        if row in copies:
+            sequence.top_logprobs.append(_likeliest(copies[row], sequence, token, logprob, kept))
+        sequence.append(token, logprob, kept, version)
+
+
+def _add_bias(logits: Tensor, bias: dict[int, float]) -> None:
+    # A tokenizer may have tokens that its model can't write.
+    if known := {token: value for token, value in bias.items() if token < len(logits)}:
+        logits[list(known)] += logits.new_tensor(list(known.values()))
+
+
+def _constrain(logits: Tensor, sequence: Sequence, version: int) -> None:
+    if not (constraint := sequence.constraint):
+        return
+    if (allowed := constraint.allowed(len(logits))) is None:
+        sequence.fail(constraint.error, version)
+        return
+    stop_ids = sequence.stop_ids
+    is_short = len(sequence.logprobs) < sequence.options.min_new_tokens
+    if is_short and np.count_nonzero(allowed) == np.count_nonzero(allowed[stop_ids]):
+        logits[stop_ids] = 0  # min_new_tokens has banned all that the grammar has left
+    logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
+
+
+def _likeliest(
+    logits: Tensor, sequence: Sequence, token: int, logprob: float, kept: int
+) -> list[tuple[int, float]]:
+    """Relative to the drawn token, so that all are under the distribution that it came from."""
+    values, tokens = logits.topk(min(sequence.options.top_logprobs, kept))
+    gaps = (values - logits[token]) / (sequence.options.temperature or 1)
+    pairs = zip(tokens.tolist(), gaps.tolist(), strict=True)
+    return [(other, min(logprob + gap, 0.0)) for other, gap in pairs if math.isfinite(gap)]

@@ -7,8 +7,12 @@ from typing import Literal
 import numpy as np
 
 from strop.data.renderer import Renderer
-from strop.engine.text import TextStream
+from strop.engine.grammar import Constraint
+from strop.engine.text import TextStream, vocabulary_of
+from strop.errors import StropError
 from strop.options import SamplingOptions
+
+FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,12 @@ class Completion:
     text: str  # without the EOS token, or from a stop string on
     token_ids: list[int]  # all that were sampled
     logprobs: list[float]  # under the distribution that each token was drawn from
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     kept: list[int] = field(repr=False)  # how many tokens each was drawn from
     weight_version: int = field(repr=False)
+    # If asked for: at each place the likeliest (token id, log-prob), best first.
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list, repr=False)
+    error: str | None = None  # why it could not go on, if its finish_reason is "error"
 
 
 class Sequence:
@@ -39,8 +46,17 @@ class Sequence:
         )
         self.logprobs: list[float] = []
         self.kept: list[int] = []
+        self.top_logprobs: list[list[tuple[int, float]]] = []
         self.random = _generator(request, index)
-        self.text = TextStream(renderer, self.options.stop)
+        self.stop_ids = [] if self.options.ignore_eos else renderer.stop_ids
+        self.constraint = Constraint(renderer, self.options) if self.options.constraints else None
+        self.edits_logits = bool(self.constraint or self.options.logit_bias)
+        size = vocabulary_of(renderer).size
+        if (highest := max(self.options.logit_bias, default=0)) >= size:
+            raise StropError(f"logit_bias has the token id {highest}; the last is {size - 1}.")
+        # A constraint describes the text byte for byte, a leading space included.
+        continues = bool(self.constraint) or vocabulary_of(renderer).is_open(request.prompt_ids)
+        self.text = TextStream(renderer, self.options.stop, continues)
         self.decodes_eagerly = streams_text or bool(self.options.stop)
         self.completion: Completion | None = None
         # The built-in engine's state.
@@ -53,7 +69,7 @@ class Sequence:
         self.token_ids.append(token)
         self.logprobs.append(logprob)
         self.kept.append(kept)
-        stopped = token in self.renderer.stop_ids
+        stopped = token in self.stop_ids
         full = len(self.token_ids) >= self.max_length
         if not stopped:
             self.text.token_ids.append(token)
@@ -61,14 +77,27 @@ class Sequence:
             may_stop = len(self.logprobs) >= self.options.min_new_tokens
             stopped |= self.text.update(final=stopped or full, may_stop=may_stop)
         if stopped or full:
-            self.completion = Completion(
-                text=self.text.text,
-                token_ids=self.token_ids[self.prompt_length :],
-                logprobs=self.logprobs,
-                finish_reason="stop" if stopped else "length",
-                kept=self.kept,
-                weight_version=weight_version,
-            )
+            self._finish("stop" if stopped else "length", weight_version)
+        elif self.constraint and not self.constraint.consume(token):
+            self.fail(self.constraint.error, weight_version)
+
+    def fail(self, error: str, weight_version: int) -> None:
+        """Ends this sequence with what it has so far. Those beside it go on."""
+        self.text.update(final=True, may_stop=False)
+        self._finish("error", weight_version, error)
+
+    def _finish(self, reason: FinishReason, weight_version: int, error: str | None = None) -> None:
+        self.constraint = None  # its tables can take megabytes
+        self.completion = Completion(
+            text=self.text.text,
+            token_ids=self.token_ids[self.prompt_length :],
+            logprobs=self.logprobs,
+            finish_reason=reason,
+            kept=self.kept,
+            weight_version=weight_version,
+            top_logprobs=self.top_logprobs,
+            error=error,
+        )
 
 
 def _generator(request: Request, index: int) -> np.random.Generator:

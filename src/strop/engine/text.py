@@ -1,14 +1,42 @@
+from weakref import WeakKeyDictionary
+
 from strop.data.renderer import Renderer
+from strop.data.templates.habits import QUESTION
+
+
+class Vocabulary:
+    """What each sequence needs to know of a tokenizer, and is slow to find out."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self.size: int = max(renderer.tokenizer.get_vocab().values()) + 1
+        # SentencePiece drops the space that a text starts with, but not one that follows this.
+        self.anchor: list[int] = renderer.tokenizer.encode("a", add_special_tokens=False)
+        self._hidden = renderer.hidden_ids
+        self._before_answer = renderer.prompt_ids([QUESTION])[-2:]
+
+    def is_open(self, prompt_ids: list[int]) -> bool:
+        """Whether a completion continues this prompt's text, instead of starting its own."""
+        return prompt_ids[-1] not in self._hidden and prompt_ids[-2:] != self._before_answer
+
+
+_VOCABULARIES = WeakKeyDictionary[Renderer, Vocabulary]()
+
+
+def vocabulary_of(renderer: Renderer) -> Vocabulary:
+    if renderer not in _VOCABULARIES:
+        _VOCABULARIES[renderer] = Vocabulary(renderer)
+    return _VOCABULARIES[renderer]
 
 
 class TextStream:
     """Decodes tokens as they come, in whole characters, and watches for stop strings."""
 
-    def __init__(self, renderer: Renderer, stop: list[str]) -> None:
+    def __init__(self, renderer: Renderer, stop: list[str], continues: bool = False) -> None:
+        """A text that `continues` another keeps its leading space."""
         self.renderer, self.stop = renderer, stop
-        self.token_ids: list[int] = []
+        self.token_ids = list(vocabulary_of(renderer).anchor) if continues else []
         self.text = ""
-        self._context = self._decoded = 0
+        self._context, self._decoded = 0, len(self.token_ids)
 
     def update(self, final: bool, may_stop: bool) -> bool:
         """Extends `text` by the new tokens. If a stop string ends it, cuts it there and says so."""

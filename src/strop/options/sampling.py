@@ -2,9 +2,10 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from strop.options.base import OneOrMany, OnlyFor, Options
+from strop.options.base import JsonObject, OneOrMany, OnlyFor, Options
 
 RL = OnlyFor("stage", "ppo", "grpo")
+BEAM_KEYWORDS = "num_beams", "n", "max_new_tokens", "min_new_tokens", "repetition_penalty", "seed"
 
 
 class DistributionOptions(Options):
@@ -48,9 +49,42 @@ class SamplingOptions(DistributionOptions):
     """The longest completion, in tokens."""
     seed: Annotated[int, Field(ge=0)] | None = None
     """Makes sampling repeatable. By default every call differs."""
+    top_logprobs: Annotated[int, Field(ge=0)] = 0
+    """Also give this many of the likeliest tokens at each place, with their log-probs."""
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    """Numbers from -100 to 100 to add to the logits of token ids."""
+    ignore_eos: bool = False
+    """Go on after an EOS token."""
+    json_schema: JsonObject | None = None
+    """Write only JSON that fits this schema."""
+    regex: str | None = None
+    """Write only text that this regular expression matches as a whole."""
+    grammar: str | None = None
+    """Write only text in this grammar, which is in llguidance's form of Lark."""
+    num_beams: Annotated[int, Field(ge=1)] = 1
+    """Above 1, search with this many beams instead of sampling, and give the best `n`."""
+
+    @property
+    def constraints(self) -> list[str]:
+        """The names of those that are set."""
+        names = "json_schema", "regex", "grammar"
+        return [name for name in names if getattr(self, name) is not None]
 
     @model_validator(mode="after")
-    def _lengths_agree(self) -> Self:
+    def _keywords_agree(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError("min_new_tokens is above max_new_tokens")
+        if len(clash := self.constraints + ["ignore_eos"] * self.ignore_eos) > 1:
+            raise ValueError(f"{clash[0]} and {clash[1]} can't be used together")
+        if self.num_beams > 1:
+            self._check_beams()
         return self
+
+    def _check_beams(self) -> None:
+        if self.n > self.num_beams:
+            raise ValueError("n is above num_beams")
+        changed = self.model_dump(exclude_defaults=True)
+        if self.temperature == 0:
+            del changed["temperature"]
+        if others := [name for name in changed if name not in BEAM_KEYWORDS]:
+            raise ValueError(f"{others[0]} can't be used with num_beams above 1")

@@ -1,0 +1,1 @@
+"""Using a tuned model: batch inference, evaluation, other tasks than writing, and export."""

@@ -1,0 +1,33 @@
+"""Models that read instead of write: embedders, classifiers and rerankers."""
+
+from strop.errors import StropError
+from strop.inference.tasks.embedding import Embedder
+from strop.inference.tasks.files import ModelFiles
+from strop.inference.tasks.scoring import Classifier, GenerativeReranker, Reranker
+from strop.inference.tasks.task import Encoded
+from strop.options.tasks import TaskOptions, TaskType
+from strop.runs.source import locate
+
+__all__ = ["Classifier", "Embedder", "Encoded", "Reranker", "load_task", "task_of"]
+
+
+def task_of(options: TaskOptions) -> TaskType:
+    """Resolves `auto`, without loading weights."""
+    return ModelFiles(locate(options)).task if options.task_type == "auto" else options.task_type
+
+
+def load_task(options: TaskOptions) -> Embedder | Classifier | Reranker:
+    files = ModelFiles(locate(options))
+    match files.task if options.task_type == "auto" else options.task_type:
+        case "embedding":
+            return Embedder(files, options)
+        case "seq_cls":
+            return Classifier(files, options)
+        case "reranker":
+            return Reranker(files, options)
+        case "generative_reranker":
+            return GenerativeReranker(files, options)
+    raise StropError(
+        f"{options.model} writes text. To use it otherwise, set task_type to embedding or "
+        "generative_reranker."
+    )

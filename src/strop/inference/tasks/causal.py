@@ -1,0 +1,56 @@
+"""Reads with Strop's own Model: no padding, and a prefix that inputs share is computed once."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from strop.data.conversation import Conversation
+from strop.data.encoder import Encoder
+from strop.data.renderer import Renderer
+from strop.data.sample import scored_sample
+from strop.inference.tasks.task import Encoded, Item, read_item
+from strop.model import Scoring, load_model
+from strop.model.hardware import choose_device
+from strop.options import DataOptions
+from strop.options.tasks import TaskOptions
+from strop.runs.source import Source
+
+
+class CausalReader:
+    def __init__(self, source: Source, options: TaskOptions, scores: bool = False) -> None:
+        self.renderer = Renderer(source, options)
+        if options.dtype == "auto" and choose_device(options.device).type == "cpu":
+            # In bfloat16, a score's second digit would depend on the inputs beside it.
+            options = options.model_copy(update={"dtype": "float32"})
+        scoring = Scoring("score", self.renderer.labels, is_trained=False) if scores else None
+        self.model = load_model(source, self.renderer, options, scoring=scoring)
+        self.tokenizer, self.longest = self.renderer.tokenizer, self.renderer.context_length
+        self.vocabulary_size: int = self.model.network.config.get_text_config().vocab_size
+        self._encoder = Encoder(self.renderer, DataOptions(model="-", dataset=[{}], stage="rm"))
+        self._budget = options.max_step_tokens
+
+    def encode(self, item: Item, truncate: bool) -> Encoded:
+        """As in training. Truncated, a text keeps its start, and a conversation its end."""
+        item = Conversation([], text=item) if isinstance(item, str) else item
+        ids = item if isinstance(item, list) else self._encoder.whole_ids(item).tolist()
+        if truncate:
+            is_chat = isinstance(item, Conversation) and item.text is None
+            ids = ids[-self.longest :] if is_chat else ids[: self.longest]
+        return Encoded(ids)
+
+    def encode_pair(self, query: str, document: str, truncate: bool) -> Encoded:
+        turns = [{"role": "user", "content": query}, {"role": "assistant", "content": document}]
+        return self.encode(read_item(turns), truncate)
+
+    def logits(self, encoded: list[Encoded]) -> Tensor:
+        return self.last_states(encoded, lambda hidden: self.model.network.score(hidden.float()))
+
+    def last_states(self, encoded: list[Encoded], head: Callable[[Tensor], Tensor]) -> Tensor:
+        """What `head` makes of the hidden state of each input's last token."""
+        samples = [scored_sample(row, item.token_ids) for row, item in enumerate(encoded)]
+        found: dict[int, Tensor] = {}
+        for some, readout in self.model.micro_batches(samples, self._budget):
+            results = head(readout.hidden)[readout.which]
+            found.update(zip((sample.row for sample in some), results, strict=True))
+        return torch.stack([found[row] for row in range(len(samples))])
