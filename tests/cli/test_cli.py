@@ -77,7 +77,7 @@ def test_booleans(words, value):
         ("--chat_template_kwargs {x}", "should be a JSON object"),
         ("--lr_scheduler_type cosine_with_min_lr", "lr_scheduler_kwargs"),
         ("--dataset absent.jsonl", "Can't read the dataset absent.jsonl"),
-        ("--warmup_ratio 0.1", "learning rate of 0"),
+        ("--warmup_steps 1", "learning rate of 0"),
         ("--seed", "expected one argument"),
     ],
 )

@@ -25,11 +25,13 @@ def learning_rates(options: TrainOptions) -> list[float]:
     steps, name = options.max_steps or 0, options.lr_scheduler_type
     stand_in = torch.optim.SGD([torch.zeros(1)], lr=options.learning_rate or 0)
     rates = []
+    # A one-step trial of a recipe would otherwise be all warm-up, at a rate of 0.
+    by_ratio = math.ceil(steps * options.warmup_ratio) if steps > 1 else 0
     try:
         scheduler = get_scheduler(
             "constant_with_warmup" if name == "constant" else name,  # `constant` ignores warm-up
             stand_in,
-            num_warmup_steps=options.warmup_steps or math.ceil(steps * options.warmup_ratio),
+            num_warmup_steps=options.warmup_steps or by_ratio,
             num_training_steps=steps,
             scheduler_specific_kwargs=dict(options.lr_scheduler_kwargs),
         )
