@@ -64,6 +64,39 @@ def test_matrix(layout, dtype, rows, outputs, inputs, rank, stored):
         assert_close(*pair, dtype)
 
 
+@each_dtype
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 3, 1), (7, 50, 17), (130, 200, 1701)])
+def test_int8_matrix(dtype, rows, outputs, inputs):
+    x, weight = torch.randn(rows, inputs).to(dtype), torch.randn(outputs, inputs).to(dtype)
+    weight[0] = 0
+    tuned, plain = TUNED.prepare_int8_matrix(weight), REFERENCE.prepare_int8_matrix(weight.float())
+    factors = block_diagonal(8, inputs), block_diagonal(outputs, 8)
+    # The inputs are int16 in any dtype.
+    assert_close(tuned(x), plain(x.float()), torch.bfloat16)
+    assert_close(
+        tuned.adapted(*factors)(x)[0], plain.adapted(*factors)(x.float())[0], torch.bfloat16
+    )
+    exact = x.float() @ weight.float().T
+    assert (plain(x.float()) - exact).norm() < 0.02 * exact.norm()
+
+
+def test_a_replay_follows_its_inputs():
+    x, norm, matrix = torch.randn(3, 8), torch.randn(8), PanelMatrix(torch.randn(5, 8))
+
+    def forward():
+        return matrix(TUNED.add_rms_norm(x.T.contiguous().T + 1, None, norm, 1e-5)[0]).mul_(2)[1:]
+
+    def branching():
+        return x + 1 if x.sum() > 0 else x - 1
+
+    with torch.no_grad():
+        for function in (forward, branching):
+            replay = TUNED.record(function)[1]
+            for sign in (1, -1):
+                x.copy_(sign * torch.rand(3, 8))
+                assert torch.equal(replay(), function())
+
+
 def block_diagonal(rows, columns):
     halves = (rows // 2, columns // 2), (rows - rows // 2, columns - columns // 2)
     pattern = torch.block_diag(*map(torch.ones, halves))

@@ -38,16 +38,43 @@ def load_engines(
     ]
     main = load_model(source, Renderer(source, options), options)
     models = [load_model(one, Renderer(one, options), options, lender=main) for one in sources]
-    first, *others = (engine_for(model, options, 1 + len(models)) for model in (main, *models))
+    draft = _load_draft(main, options)
+    first, *others = (_engine(model, options, draft, 1 + len(models)) for model in (main, *models))
     for engine in others:
         share_layouts(engine.model, first.model)
     return first, dict(zip(adapters, others, strict=True))
 
 
-def engine_for(model: Model, options: EngineOptions, sharers: int = 1) -> Engine:
+def engine_for(model: Model, options: EngineOptions) -> Engine:
     """An engine that samples from this very model, so it follows every update."""
-    if model.decoder.uses_attend and options.infer_backend != "transformers":
-        return BuiltinEngine(model, options, sharers)
-    if options.infer_backend == "builtin":
-        raise StropError("The built-in engine can't run this model. Use infer_backend auto.")
-    return TransformersEngine(model, options)
+    return _engine(model, options, _load_draft(model, options), sharers=1)
+
+
+def _engine(model: Model, options: EngineOptions, draft: Model | None, sharers: int) -> Engine:
+    model = model.in_int8() if options.int8_weights else model
+    if options.infer_backend == "transformers" or not model.decoder.uses_attend:
+        if options.infer_backend == "builtin":
+            raise StropError("The built-in engine can't run this model. Use infer_backend auto.")
+        if options.speculative_model or options.int8_weights:
+            raise StropError("speculative_model and int8_weights need the built-in engine.")
+        return TransformersEngine(model, options)
+    return BuiltinEngine(model, options, draft, sharers)
+
+
+def _load_draft(model: Model, options: EngineOptions) -> Model | None:
+    if options.speculative_model in (None, "ngram"):
+        return None
+    shared = {name: getattr(options, name) for name in ("dtype", "device", "trust_remote_code")}
+    own = EngineOptions(model=options.speculative_model, **shared)
+    renderer = Renderer(source := locate(own), own)
+    tokens = model.renderer.tokenizer.get_vocab()
+    if any(
+        tokens.get(token, index) != index for token, index in renderer.tokenizer.get_vocab().items()
+    ):
+        raise StropError(
+            f"The speculative_model {source.name} has another tokenizer than the model."
+        )
+    draft = load_model(source, renderer, own)
+    if not draft.decoder.uses_attend or draft.prefix:
+        raise StropError(f"The built-in engine can't draft with {source.name}.")
+    return draft.in_int8() if options.int8_weights and draft.decoder.name == "fused" else draft

@@ -1,13 +1,17 @@
 """Continuous batching over a paged KV cache, on the trainer's own weights."""
 
+import time
+from itertools import accumulate, compress
+
 import torch
 
 from strop.engine.pages import pages_for
 from strop.engine.protocol import Engine
 from strop.engine.runner import Runner
 from strop.engine.sampler import sample_next
-from strop.engine.scheduler import Scheduler
+from strop.engine.scheduler import Scheduler, Span
 from strop.engine.sequence import Sequence
+from strop.engine.speculation import Drafter, Guesser, Speculation, look_up
 from strop.errors import StropError
 from strop.kernels.layouts import PAGE
 from strop.model import Model
@@ -18,11 +22,23 @@ CACHE_SHARE = {"cuda": 0.7, "cpu": 0.25, "mps": 0.25}  # of free memory
 
 
 class BuiltinEngine(Engine):
-    def __init__(self, model: Model, options: EngineOptions, sharers: int = 1) -> None:
+    def __init__(
+        self, model: Model, options: EngineOptions, draft: Model | None = None, sharers: int = 1
+    ) -> None:
         """`sharers` is how many engines divide the memory for caches."""
         super().__init__(model, options)
         self._sharers = sharers
-        self.runner = Runner(model)
+        self.runner = Runner(model, model.virtual_tokens)
+        self._runners = [self.runner]
+        guesser: Guesser = look_up
+        if draft:
+            self._runners.append(Runner(draft, model.virtual_tokens))
+            guesser = Drafter(self._runners[1], model.vocabulary, options.max_step_tokens)
+        self.speculation = (
+            Speculation(guesser, options.num_speculative_tokens)
+            if options.speculative_model
+            else None
+        )
         self.scheduler = Scheduler(
             0, options.max_batch_size, options.max_step_tokens, model.virtual_tokens
         )
@@ -38,6 +54,7 @@ class BuiltinEngine(Engine):
 
     def update_weights(self) -> None:
         with self._lock:
+            self.runner.forget_replays()
             self.scheduler.restart(self.scheduler.pool.capacity)
             self._version = self.model.weights.version.number
 
@@ -52,7 +69,8 @@ class BuiltinEngine(Engine):
 
     def _resize_cache(self, pages: int) -> None:
         with self._lock:
-            self.runner.allocate(pages)
+            for runner in self._runners:
+                runner.allocate(pages)
             self.scheduler.restart(pages)
             self._version = self.model.weights.version.number
 
@@ -63,7 +81,8 @@ class BuiltinEngine(Engine):
         memory /= self._sharers
         longest = self.renderer.context_length + self.model.virtual_tokens
         ever_needed = self.options.max_batch_size * pages_for(longest)
-        return max(1, min(int(memory) // self.runner.page_bytes, ever_needed, 2**17))
+        page_bytes = sum(runner.page_bytes for runner in self._runners)
+        return max(1, min(int(memory) // page_bytes, ever_needed, 2**17))
 
     def _start(self, groups: list[list[Sequence]]) -> None:
         room = self.longest
@@ -94,11 +113,15 @@ class BuiltinEngine(Engine):
         if not spans:
             return
         length = self.scheduler.pool.length
-        ready = [i for i, span in enumerate(spans) if span.end == length(span.sequence)]
-        logits = self.runner.logits(spans, ready or [0])
-        if not ready:
+        is_ready = [span.end == length(span.sequence) for span in spans]
+        decodes = all(span.end - span.start == 1 and not span.sequence.siblings for span in spans)
+        if self.speculation and decodes and all(is_ready):
+            self._speculate(self.speculation, spans)
             return
-        leaders = [spans[i].sequence for i in ready]
+        logits = self.runner.logits(spans, list(map(int, is_ready)))
+        if not any(is_ready):
+            return
+        leaders = [span.sequence for span in compress(spans, is_ready)]
         sequences = [member for leader in leaders for member in (leader, *leader.siblings)]
         if len(sequences) > len(leaders):
             sizes = torch.tensor([1 + len(leader.siblings) for leader in leaders])
@@ -108,3 +131,33 @@ class BuiltinEngine(Engine):
         if copies := [copy for fork in forks for copy in fork]:
             self.runner.copy_pages(copies)
         self.scheduler.retire({sequence for sequence in sequences if sequence.completion})
+
+    def _speculate(self, speculation: Speculation, spans: list[Span]) -> None:
+        pool, pacer, started = (
+            self.scheduler.pool,
+            speculation.pacer(len(spans)),
+            time.perf_counter(),
+        )
+        if pacer.speculates:
+            spans = speculation.extend(spans, pool, self.options.max_step_tokens)
+        counts = [span.end - span.start for span in spans]
+        logits = self.runner.logits(spans, counts)
+        unrefuted = list(zip(spans, accumulate(counts, initial=0), strict=False))
+        place = drawn = 0
+        while unrefuted:
+            rows = [first + place for _, first in unrefuted]
+            sample_next(self.model, [span.sequence for span, _ in unrefuted], logits[rows])
+            unrefuted = [
+                (span, first)
+                for span, first in unrefuted
+                if span.guess[place : place + 1] == span.sequence.token_ids[-1:]
+                and not span.sequence.completion
+            ]
+            place, drawn = place + 1, drawn + len(rows)
+        for span in spans:
+            sequence, valid = span.sequence, pool.length(span.sequence) - 1
+            speculation.note(len(span.guess), max(valid - sequence.computed, 0))
+            pool.publish(sequence, valid)
+            sequence.computed, sequence.drafted = valid, min(sequence.drafted, valid)
+        self.scheduler.retire({span.sequence for span in spans if span.sequence.completion})
+        pacer.note(drawn / len(spans), (time.perf_counter() - started) / len(spans))

@@ -76,7 +76,7 @@ class PagePool:
                 self._idle[page] = None
             elif self._users[page] == 0:
                 self._blank.append(page)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.computed, sequence.drafted = [], 0, 0
 
     def _hold(self, sequence: Sequence, page: int) -> None:
         self._users[page] += 1

@@ -161,8 +161,7 @@ class Engine(ABC):
             raise StropError("The engine is asleep. Call wake() first.")
 
     def _sequences(self, requests: list[Request], streams_text: bool) -> list[list[Sequence]]:
-        limit = self.renderer.context_length
-        vocabulary = self.model.network.config.get_text_config().vocab_size
+        limit, vocabulary = self.renderer.context_length, self.model.vocabulary
         groups, seen = [], Counter[tuple[int | None, ...]]()
         for number, request in enumerate(requests):
             ids, count = request.prompt_ids, request.options.n

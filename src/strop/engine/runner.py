@@ -1,5 +1,10 @@
 """Holds the KV cache, and runs the scheduler's spans through the model."""
 
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,12 +14,32 @@ from strop.engine.scheduler import Span
 from strop.kernels.layouts import PAGE, Attention, LayerCache, PagedLayout
 from strop.model import Model
 
+MOST_REPLAYED_TOKENS, MOST_REPLAYS = 16, 12  # a replay holds all its activations
+FEWEST_PAGES = 32
+RECORD_AFTER = 2  # passes of the same shape, so that weights are packed and the shape is common
+
+
+class Pass(NamedTuple):
+    """The inputs of one forward pass."""
+
+    tokens: np.ndarray
+    rows: np.ndarray  # those that give logits
+    starts: np.ndarray
+    positions: np.ndarray
+    slots: np.ndarray
+    pages: np.ndarray
+
 
 class Runner:
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, virtual: int) -> None:
+        """In the cache, each sequence starts with `virtual` tokens."""
+        self.model, self.virtual = model, virtual
         self.caches: dict[int, LayerCache] = {}
         self._shapes = _page_shapes(model)
+        # Other paths run foreign code, which may depend on more than the tensors that it is given.
+        self._record = model.kernels.record if model.decoder.name == "fused" else None
+        self._replays: dict[tuple[int, ...], tuple[Pass, Callable[[], Tensor]]] = {}
+        self._seen = Counter[tuple[int, ...]]()
 
     @property
     def page_bytes(self) -> int:
@@ -24,15 +49,44 @@ class Runner:
     def allocate(self, pages: int) -> None:
         """On a CPU, a page takes memory only once it is written."""
         self.caches = {}
+        self.forget_replays()
         for layer, (heads, key, value) in self._shapes.items() if pages else ():
             shapes = (heads, pages, key, PAGE), (heads, pages, PAGE, value)
             settings = {"dtype": self.model.dtype, "device": self.model.device}
             self.caches[layer] = LayerCache(*(torch.empty(shape, **settings) for shape in shapes))  # type: ignore[call-overload]
 
+    def forget_replays(self) -> None:
+        """They are bound to the caches, and to one version of the weights."""
+        self._replays.clear()
+        self._seen.clear()
+
     def logits(self, spans: list[Span], wanted: list[int]) -> Tensor:
-        """Runs all spans. Returns the logits after the last token of those that are `wanted`."""
-        layout, virtual = _layout(spans), self.model.virtual_tokens
-        stand_ins = np.flatnonzero(layout.positions < virtual)
+        """Runs all spans. Returns the logits after the last `wanted` tokens of each.
+
+        The next call may overwrite them.
+        """
+        inputs = _lay_out(spans, wanted, self.virtual)
+        is_small = len(inputs.tokens) <= MOST_REPLAYED_TOKENS
+        if not (self._record and is_small) or inputs.positions.min() < self.virtual:
+            return self._forward(inputs)
+        shape = tuple(part.size for part in inputs)
+        if shape in self._replays:
+            held, replay = self._replays[shape] = self._replays.pop(shape)  # now the newest
+            for target, part in zip(held, inputs, strict=True):
+                target[...] = part
+            return replay()
+        self._seen[shape] += 1
+        if self._seen[shape] <= RECORD_AFTER:
+            return self._forward(inputs)
+        if len(self._replays) == MOST_REPLAYS:
+            del self._replays[oldest := next(iter(self._replays))], self._seen[oldest]
+        logits, replay = self._record(partial(self._forward, inputs))
+        self._replays[shape] = inputs, replay
+        return logits
+
+    def _forward(self, inputs: Pass) -> Tensor:
+        layout = PagedLayout(inputs.starts, inputs.positions, inputs.slots, inputs.pages)
+        stand_ins = np.flatnonzero(layout.positions < self.virtual)
         prefix = (
             self.model.prefix.past(self.model.dtype) if self.model.prefix and len(stand_ins) else {}
         )
@@ -43,11 +97,8 @@ class Runner:
                 k[stand_ins], v[stand_ins] = (p[layout.positions[stand_ins]] for p in prefix[layer])
             return self.model.kernels.paged_attention(q, k, v, self.caches[layer], layout, how)
 
-        tokens = np.array([token for span in spans for token in cached_tokens(*span, virtual)])
-        rows = (layout.starts[1:] - 1)[wanted]
-        return self.model.head.logits(
-            self.model.hidden_states(tokens, layout.positions, rows, attend)
-        )
+        hidden = self.model.hidden_states(inputs.tokens, inputs.positions, inputs.rows, attend)
+        return self.model.head.logits(hidden)
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         sources, targets = torch.tensor(copies, device=self.model.device).T
@@ -56,10 +107,11 @@ class Runner:
                 part.index_copy_(1, targets, part.index_select(1, sources))
 
 
-def _layout(spans: list[Span]) -> PagedLayout:
+def _lay_out(spans: list[Span], wanted: list[int], virtual: int) -> Pass:
     counts = np.array([span.end - span.start for span in spans])
     starts = np.concatenate([[0], counts.cumsum()])
-    pages = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int64)
+    most_pages = max(FEWEST_PAGES, *(len(span.sequence.pages) for span in spans))
+    pages = np.zeros((len(spans), 1 << (most_pages - 1).bit_length()), np.int64)  # few shapes
     for row, span in zip(pages, spans, strict=True):
         row[: len(span.sequence.pages)] = span.sequence.pages
     owners = np.repeat(np.arange(len(spans)), counts)
@@ -67,7 +119,19 @@ def _layout(spans: list[Span]) -> PagedLayout:
         np.arange(starts[-1]) + (np.array([span.start for span in spans]) - starts[:-1])[owners]
     )
     slots = pages[owners, positions // PAGE] * PAGE + positions % PAGE
-    return PagedLayout(starts, positions, slots, pages)
+    tokens = [token for span in spans for token in _tokens(span, virtual)]
+    rows = [
+        row
+        for end, count in zip(starts[1:], wanted, strict=True)
+        for row in range(end - count, end)
+    ]
+    return Pass(np.array(tokens), np.array(rows or [0]), starts, positions, slots, pages)
+
+
+def _tokens(span: Span, virtual: int) -> list[int]:
+    known = virtual + len(span.sequence.token_ids)
+    own = cached_tokens(span.sequence, min(span.start, known), min(span.end, known), virtual)
+    return own + span.guess[max(span.start - known, 0) : max(span.end - known, 0)]
 
 
 @torch.no_grad()

@@ -9,11 +9,15 @@ from strop.kernels.layouts import PAGE
 
 
 class Span(NamedTuple):
-    """The tokens of a sequence from `start` to `end`."""
+    """The tokens of a sequence from `start` to `end`, where a `guess` continues its own."""
 
     sequence: Sequence
     start: int
     end: int
+    guess: list[int] = []  # noqa: RUF012
+
+    def with_guess(self, guess: list[int]) -> "Span":
+        return self._replace(end=self.end + len(guess), guess=guess)
 
 
 class Scheduler:

@@ -63,6 +63,7 @@ class Sequence:
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []
         self.computed = 0  # tokens whose keys and values are in `pages`
+        self.drafted = 0  # the same in a draft model's cache
         self.siblings: list[Sequence] = []  # wait for this one's prefill, and then share it
 
     def append(self, token: int, logprob: float, kept: int, weight_version: int) -> None:

@@ -14,6 +14,7 @@ from strop.kernels.reference import Matrix
 class Kernels:
     name: str = "reference"
     prepare_matrix: Callable[..., Matrix] = Matrix
+    prepare_int8_matrix: Callable[..., Matrix] = reference.Int8Matrix
     transposed_product: Callable[..., Tensor] = reference.transposed_product
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = reference.add_rms_norm
     split_and_rotate: Callable[..., tuple[Tensor, Tensor, Tensor]] = reference.split_and_rotate
@@ -22,6 +23,7 @@ class Kernels:
     paged_attention: Callable[..., Tensor] = reference.paged_attention
     target_logprobs: Callable[..., tuple[Tensor, Tensor]] = reference.target_logprobs
     sample: Callable[..., tuple[Tensor, Tensor, Tensor]] = reference.sample
+    record: Callable[..., tuple[Tensor, Callable[[], Tensor]]] | None = None  # see cpu/replay.py
 
 
 def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:

@@ -41,6 +41,21 @@ class Matrix:
         return multiply
 
 
+class Int8Matrix(Matrix):
+    def __init__(self, weight: Tensor) -> None:
+        (self.weight, self.scales), self.dtype = round_to_int8(weight), weight.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, (self.weight * self.scales[:, None]).to(x.dtype))
+
+
+def round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The integers, and each row's scale in fp32."""
+    scales = (weight.abs().amax(1).float() / 127).clamp(min=1e-30)
+    parts = zip(weight.split(1024), scales.split(1024), strict=True)
+    return torch.cat([(w / s[:, None]).round().to(torch.int8) for w, s in parts]), scales
+
+
 def transposed_product(narrow: Tensor, wide: Tensor, first: int, count: int) -> Tensor:
     """`narrow.T` times `count` columns of `wide`, in fp32: the gradient of an adapter's factor."""
     return (narrow.T.to(wide.dtype) @ wide[:, first : first + count]).float()

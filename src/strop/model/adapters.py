@@ -124,6 +124,9 @@ def save_adapter(network: Any, adapter: Any, state: dict[str, Tensor], folder: P
             for name, layer in network.named_modules()
             if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name")
         }
+    config = adapter.active_peft_config
+    if isinstance(config.target_modules, set):  # its order differs between processes
+        config.target_modules = sorted(config.target_modules)
     ends = network.get_input_embeddings(), network.get_output_embeddings()
     adapted = any(hasattr(layer, "base_layer") for layer in ends)
     adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=adapted)

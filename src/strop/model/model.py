@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from strop.errors import StropError
 from strop.model.adapters import save_adapter
 from strop.model.attention import Attend, AttendToAncestors, Past
 from strop.model.decoder import Decoder, without_sharing
+from strop.model.fused import FusedDecoder
 from strop.model.head import Head, find_targets
 from strop.model.noise import NoisyPass, noisy
 from strop.model.prefix import Prefix
@@ -41,6 +42,7 @@ class Model:
         self.device: torch.device = self.network.device
         self.dtype: torch.dtype = self.network.dtype
         self.kernels = self.head.kernels
+        self.vocabulary: int = self.network.config.get_text_config().vocab_size
         self.prefix: Prefix | None = getattr(self.network, "learned_prefix", None)
         self.virtual_tokens = self.prefix.length if self.prefix else 0
         # Learned positions end where the context does, and a prefix takes the first of them.
@@ -49,6 +51,14 @@ class Model:
         if self._is_shortened:
             self.renderer.context_length -= self.virtual_tokens
         self._noise: NoisyPass | None = None
+
+    def in_int8(self) -> "Model":
+        """A view that multiplies by rounded weights. It follows every update of this model."""
+        if not isinstance(self.decoder, FusedDecoder):
+            raise StropError(f"int8_weights needs the fused path, not the {self.decoder.name} one.")
+        parts = self.network, replace(self.kernels, prepare_matrix=self.kernels.prepare_int8_matrix)
+        version = self.weights.version
+        return replace(self, decoder=FusedDecoder(*parts, version), head=Head(*parts, version))
 
     def hidden_states(
         self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, attend: Attend

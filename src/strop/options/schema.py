@@ -64,6 +64,14 @@ class EngineOptions(ModelOptions):
     """The most tokens in one forward pass of the engine. Longer prompts are read in chunks."""
     kv_cache_tokens: Annotated[PositiveInt | None, RL] = None
     """The size of the KV cache. By default, chosen from free memory."""
+    speculative_model: Annotated[PathText | None, RL] = None
+    """Guess several tokens a step, which leaves the output as it is: `ngram` looks them up in the
+    text so far, and a smaller model with the same tokenizer drafts them."""
+    num_speculative_tokens: Annotated[PositiveInt, RL] = 5
+    """The most tokens that are guessed for a sequence in one step."""
+    int8_weights: Annotated[bool, RL] = False
+    """Generate with weights rounded to 8 bits. On x86 it speeds up small batches, at a small cost
+    in quality."""
 
 
 class OptimizerOptions(Options):

@@ -5,6 +5,7 @@ import platform
 
 from strop.kernels import Kernels
 from strop.kernels.cpu import logits, matmul, paged_attention, panels, pointwise, tree_attention
+from strop.kernels.cpu.replay import record
 from strop.kernels.cpu.scalars import use_torchs_thread_count
 
 
@@ -14,6 +15,7 @@ def cpu_kernels() -> Kernels:
     return Kernels(
         name="cpu",
         prepare_matrix=matmul.prepare_matrix,
+        prepare_int8_matrix=matmul.prepare_int8_matrix,
         transposed_product=panels.transposed_product,
         add_rms_norm=pointwise.AddRmsNorm.run,
         split_and_rotate=pointwise.SplitAndRotate.run,
@@ -22,6 +24,7 @@ def cpu_kernels() -> Kernels:
         paged_attention=paged_attention.paged_attention,
         target_logprobs=logits.target_logprobs,
         sample=logits.sample,
+        record=record,
     )
 
 

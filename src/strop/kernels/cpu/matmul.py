@@ -5,7 +5,7 @@ from torch import Tensor
 
 from strop.kernels.cpu.panels import PanelMatrix
 from strop.kernels.cpu.scalars import FEATURES
-from strop.kernels.reference import Matrix
+from strop.kernels.reference import Int8Matrix, Matrix
 
 
 def has_native_bfloat16() -> bool:
@@ -21,6 +21,10 @@ def prepare_matrix(weight: Tensor) -> Matrix:
         return OneDnnMatrix(weight)
     # On Arm, the platform's BLAS knows the matrix units best.
     return PanelMatrix(weight) if "+avx2" in FEATURES else Matrix(weight)
+
+
+def prepare_int8_matrix(weight: Tensor) -> Matrix:
+    return PanelMatrix(weight, int8=True) if "+avx2" in FEATURES else Int8Matrix(weight)
 
 
 class OneDnnMatrix(Matrix):

@@ -45,13 +45,14 @@ class PanelMatrix(Matrix):
 
     bf16 products are done in int16, which AVX2 multiplies faster than floats. Each slice of a row
     is scaled to a fixed length, which keeps more of a typical value's bits than bf16 has.
+    int8 weights are widened as they are read, and multiplied in the same way.
     """
 
-    def __init__(self, weight: Tensor) -> None:
-        self.outputs, self.integers = len(weight), weight.dtype is torch.bfloat16
+    def __init__(self, weight: Tensor, int8: bool = False) -> None:
+        self.outputs, self.integers = len(weight), int8 or weight.dtype is torch.bfloat16
         if not self.integers and _holds_bfloat16_values(weight):
             weight = weight.bfloat16()
-        self.panels = _pack(weight, None, self.integers)
+        self.panels = _pack(weight, None, self.integers, int8)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x), self.outputs)
@@ -82,7 +83,7 @@ def _holds_bfloat16_values(weight: Tensor) -> bool:
     return all(torch.equal(part.bfloat16().float(), part) for part in weight.split(1024))
 
 
-def _pack(weight: Tensor, pattern: Tensor | None, integers: bool) -> Panels:
+def _pack(weight: Tensor, pattern: Tensor | None, integers: bool, int8: bool = False) -> Panels:
     def padded(matrix: Tensor) -> Tensor:
         missing = -len(matrix) % COLUMNS
         return F.pad(matrix, (0, 0, 0, missing)) if missing else matrix
@@ -93,7 +94,7 @@ def _pack(weight: Tensor, pattern: Tensor | None, integers: bool) -> Panels:
         used = padded(pattern).unflatten(0, (-1, COLUMNS)).any(1).numpy()
         spans = np.stack([used.argmax(1), weight.shape[1] - used[:, ::-1].argmax(1)], axis=1)
     if integers:
-        pairs, scales = _as_integer_pairs(weight)
+        pairs, scales = (_as_byte_pairs if int8 else _as_integer_pairs)(weight)
         weight, spans = torch.from_numpy(pairs), (spans + np.array([0, 1])) // 2
     return Panels(as_array(weight.unflatten(0, (-1, COLUMNS)).mT), scales, spans)
 
@@ -104,6 +105,12 @@ def _as_integer_pairs(x: Tensor) -> tuple[Array, Array]:
     scales = np.empty((-(-depth // BLOCK_DEPTH), len(x)), np.float32)
     _round_to_integers(pairs.view(np.int16), scales, as_array(x))
     return pairs, scales
+
+
+def _as_byte_pairs(weight: Tensor) -> tuple[Array, Array]:
+    integers, scales = reference.round_to_int8(F.pad(weight, (0, weight.shape[1] % 2)))
+    pairs = as_array(integers).view(np.int16)
+    return pairs, np.tile(scales.numpy(), (-(-pairs.shape[1] // BLOCK_DEPTH), 1))
 
 
 @serial

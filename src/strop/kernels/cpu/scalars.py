@@ -6,6 +6,8 @@ and either keeps LLVM from vectorizing. bf16 travels as uint16, which NumPy and 
 
 import zlib
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -35,6 +37,7 @@ _SETTINGS: dict[str, Any] = {
     "nogil": True,
 }
 ZERO, ONE, MINUS_INFINITY = np.float32(0), np.float32(1), np.float32("-inf")
+RECORDED_CALLS = ContextVar[list[Callable[[], Any]] | None]("recorded_calls", default=None)
 
 
 _SOURCES = sorted([*Path(__file__).parent.glob("*.py"), Path(__file__).parents[1] / "layouts.py"])
@@ -56,7 +59,14 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
     # Only `prange` is wanted. Numba's other rewrites cost compile time and gain nothing here.
     rewrites = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
     only_prange = dict.fromkeys((*rewrites, "fusion"), False)
-    return _compiled(function, parallel=only_prange)
+    kernel = _compiled(function, parallel=only_prange)
+
+    def launch(*arguments: Any) -> None:
+        if (calls := RECORDED_CALLS.get()) is not None:
+            calls.append(partial(kernel, *arguments))
+        kernel(*arguments)
+
+    return launch
 
 
 def workers() -> int:

@@ -3,7 +3,8 @@
 It keeps a tile of up to `ROWS` x `COLUMNS` sums in vector registers. LLVM does not find that from
 plain loops, so the loop is written as portable vector IR, which it lowers for any processor.
 
-B's element type selects the arithmetic: float32, bf16 (as uint16), or pairs of int16 (as int32).
+B's element type selects the arithmetic: float32, bf16 (as uint16), pairs of int16 (as int32), or
+pairs of int8 (as int16).
 """
 
 from typing import Any
@@ -19,6 +20,7 @@ LANES = 16 if "+avx512f" in FEATURES else 8
 ROWS = 6  # 12 sums, 2 operands and a broadcast fit AVX2's 16 registers
 COLUMNS = 2 * LANES
 
+_PAIRS = types.int32, types.int16
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 
@@ -39,6 +41,10 @@ def _broadcast(builder: Any, pointer: Any) -> Any:
 def _load_row(builder: Any, pointer: Any, element: Any) -> list[Any]:
     """`COLUMNS` values as two vectors: the halves, or for bf16 the even and the odd columns."""
     kind = _FLOATS if element == types.float32 else _INTS
+    if element == types.int16:
+        narrow, wide = (ir.VectorType(ir.IntType(bits), COLUMNS) for bits in (8, 16))
+        halves = (builder.load(half, align=2) for half in _halves(builder, pointer, narrow))
+        return [builder.bitcast(builder.sext(half, wide), _INTS) for half in halves]
     if element != types.uint16:
         return [builder.load(half, align=4) for half in _halves(builder, pointer, kind)]
     pairs = builder.load(_halves(builder, pointer, kind)[0], align=2)
@@ -80,7 +86,7 @@ def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> N
     def moved(pointer: Any, stride: Any, count: Any) -> Any:
         return builder.gep(pointer, [builder.mul(stride, count)])
 
-    zeros = (_INTS if element == types.int32 else _FLOATS)(None)
+    zeros = (_INTS if element in _PAIRS else _FLOATS)(None)
     sums = [[cgutils.alloca_once_value(builder, zeros) for _ in (0, 1)] for _ in range(rows)]
     with cgutils.for_range(builder, depth) as loop:
         operands = _load_row(builder, moved(b, b_step, loop.index), element)
@@ -96,7 +102,7 @@ def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> N
             totals = [
                 builder.shuffle_vector(*totals, _INTS(o)) for o in (order[:LANES], order[LANES:])
             ]
-        elif element == types.int32:
+        elif element in _PAIRS:
             scale = _broadcast(builder, builder.gep(row_scales, [_INT(row)]))
             totals = [
                 builder.fmul(builder.fmul(builder.sitofp(total, _FLOATS), by_column), scale)

@@ -99,7 +99,10 @@ def _fill_pages(pages: Array, x: Array, token_step: int, value_step: int) -> Non
         head, first = np.int64(task) // count, np.int64(task) % count * PAGE
         page = at(pages, np.int64(task) * pages.shape[2] * pages.shape[3])
         for token in range(first, min(first + PAGE, tokens)):
-            source, target = at(x, (token * heads + head) * size), at(page, token % PAGE * token_step)
+            source, target = (
+                at(x, (token * heads + head) * size),
+                at(page, token % PAGE * token_step),
+            )
             for i in range(size):
                 store(target, i * value_step, load(source, i))
 

@@ -1,0 +1,39 @@
+"""Decides by the clock whether speculation pays."""
+
+TRIAL_STEPS = 8
+FIRST_PAUSE, LONGEST_PAUSE = 16, 1024  # steps between trials
+MEMORY = 0.95  # how much of a speed's record outlasts one more step
+
+
+class Pacer:
+    """Keeps to the faster way, and tries the other one ever more rarely while that loses."""
+
+    def __init__(self) -> None:
+        self.speculates = self._best = True
+        self._tokens, self._seconds = [0.0, 0.0], [0.0, 0.0]  # without speculation, and with it
+        self._pause = self._left = FIRST_PAUSE
+        self._has_switched = True
+
+    def note(self, tokens: float, seconds: float) -> None:
+        """What a step gave and took, for each of its sequences."""
+        way = self.speculates
+        if not self._has_switched:  # in its first step, a draft model catches up
+            self._tokens[way] = self._tokens[way] * MEMORY + tokens
+            self._seconds[way] = self._seconds[way] * MEMORY + seconds
+        self._left -= 1
+        self._has_switched = False
+        if self._left:
+            return
+        if way == self._best:
+            self.speculates, self._left = not way, TRIAL_STEPS
+        else:
+            faster = (
+                self._tokens[True] / self._seconds[True]
+                > self._tokens[False] / self._seconds[False]
+            )
+            self._pause = (
+                min(2 * self._pause, LONGEST_PAUSE) if faster == self._best else FIRST_PAUSE
+            )
+            self.speculates = self._best = faster
+            self._left = self._pause
+        self._has_switched = self.speculates != way
