@@ -14,7 +14,8 @@ from strop.engine.scheduler import Span
 from strop.kernels.layouts import PAGE, Attention, LayerCache, PagedLayout
 from strop.model import Model
 
-MOST_REPLAYED_TOKENS, MOST_REPLAYS = 16, 12  # a replay holds all its activations
+# Tokens x width x layers. A replay holds all its activations, and a larger pass gains little.
+LARGEST_REPLAY, MOST_REPLAYS = 600_000, 12
 FEWEST_PAGES = 32
 RECORD_AFTER = 2  # passes of the same shape, so that weights are packed and the shape is common
 
@@ -38,6 +39,7 @@ class Runner:
         self._shapes = _page_shapes(model)
         # Other paths run foreign code, which may depend on more than the tensors that it is given.
         self._record = model.kernels.record if model.decoder.name == "fused" else None
+        self._token_size = model.network.get_input_embeddings().weight.shape[1] * len(self._shapes)
         self._replays: dict[tuple[int, ...], tuple[Pass, Callable[[], Tensor]]] = {}
         self._seen = Counter[tuple[int, ...]]()
 
@@ -66,7 +68,7 @@ class Runner:
         The next call may overwrite them.
         """
         inputs = _lay_out(spans, wanted, self.virtual)
-        is_small = len(inputs.tokens) <= MOST_REPLAYED_TOKENS
+        is_small = len(inputs.tokens) * self._token_size <= LARGEST_REPLAY
         if not (self._record and is_small) or inputs.positions.min() < self.virtual:
             return self._forward(inputs)
         shape = tuple(part.size for part in inputs)
