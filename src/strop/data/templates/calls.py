@@ -1,42 +1,124 @@
 """Finds the tool calls in what a model wrote."""
 
+import ast
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from strop.data.conversation import Message
+from strop.data.conversation import Message, Tool
 from strop.data.layouts.messages import read_messages
 from strop.errors import StropError
 
+Call = dict[str, Any]
+
+
+class CallTags(NamedTuple):
+    opening: str  # none where the whole answer is the call
+    closing: str  # none where calls go on to the answer's end
+    inner: tuple[str, ...] = ()  # any of these may be a special token too
+
+
+_QUOTE = '<|"|>'
+HERMES = CallTags(
+    "<tool_call>", "</tool_call>", ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+)
+CALL_TAGS = (
+    HERMES,
+    CallTags("[TOOL_CALLS]", "", ("[ARGS]",)),  # Mistral
+    CallTags("<|tool_call>", "<tool_call|>", (_QUOTE,)),  # Gemma 4
+    CallTags("<|tool_call_start|>", "<|tool_call_end|>"),  # LFM2
+    CallTags("<function_calls>", "</function_calls>"),  # OLMo 3
+    CallTags("", ""),  # Llama 3
+)
+
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
-_FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+# A call whose values are written without quotes, and one of its arguments: Qwen's, then GLM's.
+_MARKED_UP = [
+    (re.compile(call, re.DOTALL), re.compile(argument, re.DOTALL))
+    for call, argument in (
+        (r"<function=([^>]+)>(.*)</function>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>"),
+        (
+            r"([\w.-]+)\s*((?:<arg_key>.*</arg_value>)?)",
+            r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
+        ),
+    )
+]
+_MISTRAL = re.compile(r"([\w.-]+)\[ARGS\](.*)", re.DOTALL)
+_GEMMA = re.compile(r"call:([\w.-]+)(\{.*\})", re.DOTALL)
+_BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:]+)\s*:")
+_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 def read_answer(text: str) -> Message:
-    """Calls are JSON or <function=...> in <tool_call> tags, or the whole text as JSON.
+    """Calls are in <tool_call> tags, or the whole text as JSON.
 
     It raises StropError for tags that hold no call.
     """
     thought, end, rest = text.rpartition("</think>")  # a call that is only thought of is none
     if tagged := _TAGGED.findall(rest):
-        return _message(thought + end + _TAGGED.sub("", rest).strip(), list(map(_untagged, tagged)))
+        calls = [call for inner in tagged for call in read_calls(inner)]
+        return _message(thought + end + _TAGGED.sub("", rest).strip(), calls)
     if re.search(r'"(arguments|parameters)"', rest):
         with suppress(StropError):
             return _message(thought + end, rest)
     return {"role": "assistant", "content": text}
 
 
+def read_calls(inner: str, tools: Iterable[Tool] = ()) -> list[Call]:
+    """The calls between two tags, or StropError. `tools` tell the text `7` from the number."""
+    return _message("", _written(inner.strip(), tools))["tool_calls"]
+
+
 def _message(content: str, calls: Any) -> Message:
-    return read_messages([{"role": "assistant", "content": content, "tool_calls": calls}])[0]
+    message = read_messages([{"role": "assistant", "content": content, "tool_calls": calls}])[0]
+    if "tool_calls" not in message:
+        raise StropError("the tool call is empty.")
+    return message
 
 
-def _untagged(inner: str) -> Any:
-    if not (function := _FUNCTION.fullmatch(inner)):
-        return inner
-    arguments = dict(_PARAMETER.findall(function[2]))
-    for name, value in arguments.items():
-        with suppress(ValueError):
-            arguments[name] = json.loads(value)
-    return {"name": function[1], "arguments": arguments}
+def _written(inner: str, tools: Iterable[Tool]) -> Any:
+    for call, argument in _MARKED_UP:
+        if found := call.fullmatch(inner):
+            values = _typed(dict(argument.findall(found[2])), found[1], tools)
+            return {"name": found[1], "arguments": values}
+    if found := _MISTRAL.fullmatch(inner):
+        return {"name": found[1], "arguments": found[2]}
+    if found := _GEMMA.fullmatch(inner):
+        parts = enumerate(found[2].split(_QUOTE))
+        quoted = (json.dumps(p) if i % 2 else _BARE_KEY.sub(r'"\1":', p) for i, p in parts)
+        return {"name": found[1], "arguments": "".join(quoted)}
+    if re.match(r"\[?\s*[\w.]+\(", inner):
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return _python_calls(inner)
+    return inner
+
+
+def _typed(values: dict[str, Any], name: str, tools: Iterable[Tool]) -> dict[str, Any]:
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    for key, value in values.items():
+        with suppress(KeyError, TypeError):
+            if schemas[name]["properties"][key]["type"] == "string":
+                continue
+        with suppress(ValueError, RecursionError):
+            values[key] = json.loads(value)
+    return values
+
+
+def _python_calls(source: str) -> list[Call]:
+    """Such as `[add(a=1), add(a=2)]`, or one on each line. Nothing is run."""
+    calls = []
+    for statement in ast.parse(source).body:
+        expression = getattr(statement, "value", None)
+        for node in getattr(expression, "elts", [expression]):
+            if not isinstance(node, ast.Call) or node.args or not all(k.arg for k in node.keywords):
+                raise ValueError("not a call with named arguments")
+            values = {k.arg: ast.literal_eval(_JsonWords().visit(k.value)) for k in node.keywords}
+            calls.append({"name": ast.unparse(node.func), "arguments": values})
+    return calls
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
