@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     MinPLogitsWarper,
+    PreTrainedTokenizerFast,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
@@ -37,6 +39,8 @@ def stated_logprobs(network, completion, settings):
     logits -= counts * settings.get("frequency_penalty", 0) + (counts > 0) * settings.get(
         "presence_penalty", 0
     )
+    for token, bias in settings.get("logit_bias", {}).items():
+        logits[0, token] += bias
     warpers = {
         "temperature": TemperatureLogitsWarper,
         "top_k": TopKLogitsWarper,
@@ -71,15 +75,61 @@ def test_frequencies(engine, llama, settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [*SETTINGS, {"presence_penalty": -2.0, "frequency_penalty": 0.4, "top_k": 9}],
+    [
+        *SETTINGS,
+        {"presence_penalty": -2.0, "frequency_penalty": 0.4, "top_k": 9},
+        {"logit_bias": {30: 4.0, 31: -100}, "temperature": 0.7, "top_k": 3},
+    ],
     ids=str,
 )
 def test_logprobs_are_those_of_the_stated_distribution(engine, llama, settings):
     network = AutoModelForCausalLM.from_pretrained(llama)
-    for completion in engine.generate([PROMPT], n=2, max_new_tokens=25, seed=0, **settings)[0]:
+    settings = settings | {"n": 2, "max_new_tokens": 25, "seed": 0}
+    (plain,), (listed,) = (engine.generate([PROMPT], top_logprobs=k, **settings) for k in (0, 4))
+    for completion, with_top in zip(plain, listed, strict=True):
         ids = completion.token_ids
-        expected = [stated_logprobs(network, ids[:i], settings)[ids[i]] for i in range(len(ids))]
+        stated = [stated_logprobs(network, ids[:i], settings) for i in range(len(ids))]
+        expected = [row[token] for row, token in zip(stated, ids, strict=True)]
         np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
+        assert (with_top.token_ids, completion.top_logprobs) == (ids, [])
+        for row, top in zip(stated, with_top.top_logprobs, strict=True):
+            best = [token for token in np.argsort(-row)[:4] if np.isfinite(row[token])]
+            assert [token for token, _ in top] == best
+            np.testing.assert_allclose([value for _, value in top], row[best], atol=1e-4)
+
+
+def test_ignore_eos(engine):
+    settings = {"logit_bias": {EOS: 100}, "max_new_tokens": 4}
+    assert engine.generate([PROMPT], **settings)[0][0].token_ids == [EOS]
+    ((completion,),) = engine.generate([PROMPT], ignore_eos=True, **settings)
+    assert completion.token_ids == [EOS] * 4
+    assert (completion.text, completion.finish_reason) == ("", "length")
+
+
+def test_only_a_continuation_keeps_the_leading_space_of_sentencepiece(llama, tmp_path):
+    names = ["<s>", "</s>", "<unk>", "<think>", "▁", "▁b", *"abQ:A"]
+    backend = Tokenizer(
+        models.BPE({n: i for i, n in enumerate(names)}, [("▁", "b")], unk_token="<unk>")
+    )
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    backend.add_special_tokens(names[:4])
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}Q:{{ m.content }}A:"
+        "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    folder = shutil.copytree(llama, tmp_path / "model")
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
+    engine = strop.load(folder, dtype="float32")
+    prompts = ["a", [BOS], [{"role": "user", "content": "a"}]]
+    settings = {"logit_bias": {names.index("▁b"): 100}, "max_new_tokens": 2}
+    expected = [" b b", "b b", "b b"]
+    assert [group[0].text for group in engine.generate(prompts, **settings)] == expected
+    deltas = list(engine.stream(prompts, **settings))
+    assert ["".join(d.text for d in deltas if d.prompt == i) for i in range(3)] == expected
+    assert engine.renderer.decode([BOS, 3, 5, EOS]) == "<think> b"
 
 
 def test_every_eos_id_stops(llama, tmp_path):

@@ -38,11 +38,15 @@ def sample_next(model: Model, sequences: list[Sequence], logits: Tensor) -> None
         if sequence.completion:
             continue
         if not math.isfinite(logprob):
-            sequence.fail(f"The model's output is not finite in {model.dtype}.", version)
+            sequence.fail(not_finite(model), version)
             continue
         if row in copies:
             sequence.top_logprobs.append(_likeliest(copies[row], sequence, token, logprob, kept))
         sequence.append(token, logprob, kept, version)
+
+
+def not_finite(model: Model) -> str:
+    return f"The model's output is not finite in {model.dtype}."
 
 
 def _add_bias(logits: Tensor, bias: dict[int, float]) -> None:

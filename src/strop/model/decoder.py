@@ -1,5 +1,7 @@
 """The protocol of the three paths through a model, and the two that run Transformers' modules."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -73,6 +75,19 @@ class AttentionDecoder(_ModuleDecoder):
             input_ids=token_ids[None], position_ids=positions[None], use_cache=False, attend=attend
         )
         return output.last_hidden_state[0, rows]
+
+
+@contextmanager
+def own_attention(network: Any) -> Iterator[None]:
+    """Unplugs Strop's attention, if the model trains with it."""
+    plugged = network.config._attn_implementation == "strop"
+    if plugged:
+        network.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        if plugged:
+            network.set_attn_implementation("strop")
 
 
 class PaddedDecoder(_ModuleDecoder):

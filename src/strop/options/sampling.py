@@ -61,7 +61,7 @@ class SamplingOptions(DistributionOptions):
     """Write only text that this regular expression matches as a whole."""
     grammar: str | None = None
     """Write only text in this grammar, which is in llguidance's form of Lark."""
-    num_beams: Annotated[int, Field(ge=1)] = 1
+    num_beams: Annotated[int, Field(ge=1, le=256)] = 1
     """Above 1, search with this many beams instead of sampling, and give the best `n`."""
 
     @property

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from strop.data.conversation import Message
+from strop.errors import StropError
 
 if TYPE_CHECKING:
     from strop.engine import Completion
@@ -25,6 +26,8 @@ class Episode:
 
     def add_turn(self, completion: Completion) -> None:
         """`token_ids` already ends with it."""
+        if completion.error:
+            raise StropError(completion.error)
         self.text, self.finish_reason = completion.text, completion.finish_reason
         self.spans.append((len(self.token_ids) - len(completion.token_ids), len(self.token_ids)))
         self.logprobs += completion.logprobs

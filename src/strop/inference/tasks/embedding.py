@@ -13,7 +13,7 @@ from strop.inference.tasks.plain import PlainReader
 from strop.inference.tasks.pooling import Pooling
 from strop.inference.tasks.task import Encoded, Task, read_item
 from strop.options.tasks import TaskOptions
-from strop.runs.source import SETTINGS, find_file, loading
+from strop.runs.source import loading
 
 
 class Embedder(Task):
@@ -27,8 +27,9 @@ class Embedder(Task):
             general = files.read("config_sentence_transformers.json")
             name = general.get("default_prompt_name")
             self._prompt: str = general["prompts"][name] if name else ""
-            self._lowers, self._is_sentence_model = settings.get("do_lower_case"), files.modules
-            is_causal = files.writes or find_file(source.name, SETTINGS)
+            self._lowers = bool(settings.get("do_lower_case"))
+            self._is_sentence_model = bool(files.modules)
+            is_causal = files.writes or files.is_tuned_here
             if is_causal and self._pooling.modes == ["lasttoken"]:
                 self.reader = reader = CausalReader(source, options)
                 positions = reader.longest

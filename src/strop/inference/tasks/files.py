@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto as auto
 from strop.errors import StropError, first_line
 from strop.model.scores import VALUE_HEAD
 from strop.options.tasks import TaskType
-from strop.runs.source import Source, find_file, loading
+from strop.runs.source import SETTINGS, Source, find_file, loading
 
 
 class ModelFiles:
@@ -50,7 +50,7 @@ class ModelFiles:
         if config.get("use_bidirectional_attention") is True or config.get("is_causal") is False:
             return True
         if family in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-            return not config.get("is_decoder")
+            return not (config.get("is_decoder") or self.architecture.endswith("ForCausalLM"))
         return bool(config.get("is_encoder_decoder"))
 
     @cached_property
@@ -58,6 +58,10 @@ class ModelFiles:
         """Whether it has a causal model's head."""
         has_head = self.architecture.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration"))
         return has_head and not self.is_encoder
+
+    @cached_property
+    def is_tuned_here(self) -> bool:
+        return find_file(self.source.name, SETTINGS) is not None
 
     @cached_property
     def has_reward_head(self) -> bool:

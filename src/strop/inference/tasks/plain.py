@@ -1,52 +1,43 @@
 """Reads with an unmodified Transformers model: encoders, and what others have trained."""
 
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForSequenceClassification,
-    AutoModelForTextEncoding,
-    AutoTokenizer,
-)
-from transformers.utils import logging
+from torch import Tensor
+from transformers import AutoTokenizer
 
 from strop.data.conversation import Conversation
-from strop.data.renderer import UNLIMITED
 from strop.errors import StropError, first_line
 from strop.inference.tasks.files import ModelFiles
+from strop.inference.tasks.network import count_positions, load_network, pack_linear_layers
 from strop.inference.tasks.task import Encoded, Item
-from strop.kernels import Kernels, select_kernels
+from strop.kernels import select_kernels
 from strop.model.decoder import rope_depends_on_length
 from strop.model.hardware import choose_device, fastest_dtype
-from strop.model.scores import ADAPTER_WEIGHTS
 from strop.options.tasks import TaskOptions
-from strop.runs.source import Source, find_file, loading
+from strop.runs.source import loading
 
 
 class PlainReader:
     def __init__(self, files: ModelFiles, options: TaskOptions, scores: bool = False) -> None:
         source, self._device = files.source, choose_device(options.device)
-        if options.quantization_bit:
-            raise StropError(f"quantization_bit is for causal models, and {source.name} is none.")
+        for name in "quantization_bit", "chat_template":
+            if getattr(options, name):
+                raise StropError(f"{name} can't be used with {source.name}, which runs unmodified.")
         dtype = torch.float32 if options.dtype == "auto" else getattr(torch, options.dtype)
         if options.dtype == "auto" and self._device.type != "cpu" and not files.is_encoder:
             dtype = fastest_dtype(self._device, fused=False)
         with loading(source.name):
             holder, trust = source.holder("tokenizer_config.json"), source.trust_remote_code
             self.tokenizer = AutoTokenizer.from_pretrained(holder, trust_remote_code=trust)
-            self.network = _load_network(source, dtype, scores).to(self._device)
+            self.network = load_network(source, dtype, scores).to(self._device)
         if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
             raise StropError(f"The model {source.name} has no tokenizer files.")
         config = self.network.config.get_text_config()
-        self.positions = _positions(self.network)
+        self.positions = count_positions(self.network)
         self.longest: int = min(self.tokenizer.model_max_length, self.positions)
         self.vocabulary_size: int = config.vocab_size
-        self._scores, self._budget = scores, options.max_step_tokens
+        self._scores, self._options, self._budget = scores, options, options.max_step_tokens
         # A decoder's classifier finds its last token by this id. Without one, it takes no batch.
         self._pad_id: int | None = getattr(config, "pad_token_id", None)
         if self._pad_id is None and scores:
@@ -54,7 +45,7 @@ class PlainReader:
         with loading(source.name):
             self._may_pad = not rope_depends_on_length(config) and self._ignores_padding()
         if self._device.type == "cpu":
-            _use_kernels(self.network, select_kernels(self._device, dtype))
+            pack_linear_layers(self.network, select_kernels(self._device, dtype))
 
     def encode(self, item: Item, truncate: bool) -> Encoded:
         if isinstance(item, list):
@@ -88,9 +79,13 @@ class PlainReader:
         return Encoded(found["input_ids"][0], found.get("token_type_ids", [None])[0])
 
     def _chat(self, conversation: Conversation, truncate: bool) -> Encoded:
+        messages, options = conversation.messages, self._options
+        if options.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": options.system}, *messages]
+        variables = (options.chat_template_kwargs or {}) | conversation.template_variables
         try:
             ids = self.tokenizer.apply_chat_template(
-                conversation.messages, tools=conversation.tools, return_dict=False
+                messages, tools=conversation.tools, return_dict=False, **variables
             )
         except Exception as error:  # a template may raise anything
             raise StropError(f"the chat template failed: {first_line(error)}") from error
@@ -136,79 +131,3 @@ class PlainReader:
         alone, beside = self._forward([short])[0], self._forward([short, long])[0]
         tolerance = max(1e-4, 8 * torch.finfo(alone.dtype).eps) * float(alone.abs().max())
         return bool((alone - beside).abs().max() <= tolerance)
-
-
-def _load_network(source: Source, dtype: torch.dtype, scores: bool) -> Any:
-    logging.disable_progress_bar()
-    config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
-    config.get_text_config().use_cache = False
-    loader: Any = AutoModelForSequenceClassification if scores else AutoModel
-    if not scores and "t5" in config.model_type:  # only the encoder embeds
-        loader = AutoModelForTextEncoding
-    saved = _adapter_weights(source)
-    heads = [w for name, w in saved.items() if name.endswith(HEAD_WEIGHTS)]
-    if scores and heads and len(heads[0]) != config.num_labels:
-        config.num_labels = len(heads[0])
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # its table of unused and missing weights: they are judged here
-    try:
-        network, report = loader.from_pretrained(
-            source.base,
-            config=config,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=source.trust_remote_code,
-            output_loading_info=True,
-        )
-    finally:
-        logging.set_verbosity(verbosity)
-    missing = {name for name in report["missing_keys"] if scores or "pooler." not in name}
-    if missing := missing - {name.removeprefix("base_model.model.") for name in saved}:
-        raise StropError(
-            f"{source.name} lacks {len(missing)} of the weights that this task_type needs, "
-            f"such as {min(missing)}."
-        )
-    if source.adapter:
-        from peft import PeftModel
-
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found missing adapter keys")
-            network = PeftModel.from_pretrained(network, source.adapter).merge_and_unload()
-    return network.eval().requires_grad_(False)
-
-
-HEAD_WEIGHTS = ".classifier.weight", ".classifier.out_proj.weight", ".score.weight"
-
-
-def _adapter_weights(source: Source) -> dict[str, Tensor]:
-    from safetensors.torch import load_file
-
-    if not source.adapter:
-        return {}
-    if not (path := find_file(source.adapter, ADAPTER_WEIGHTS)):
-        raise StropError(f"The adapter {source.adapter} has no {ADAPTER_WEIGHTS}.")
-    return load_file(path)
-
-
-def _positions(network: Any) -> int:
-    """RoBERTa and its kin count positions from just after their padding id."""
-    count = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
-    table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
-    skipped = getattr(table, "padding_idx", None)
-    return (count if count > 0 else UNLIMITED) - (0 if skipped is None else skipped + 1)
-
-
-def _use_kernels(network: Any, kernels: Kernels) -> None:
-    """A layer's weight is packed once, instead of in every product."""
-    for layer in network.modules():
-        if type(layer) is nn.Linear and layer.weight.dtype is torch.float32:
-            layer.forward = _Packed(layer, kernels)  # type: ignore[method-assign]
-
-
-class _Packed:
-    def __init__(self, layer: nn.Linear, kernels: Kernels) -> None:
-        self.matrix, self.bias = kernels.prepare_matrix(layer.weight), layer.bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        out = self.matrix(x.reshape(-1, x.shape[-1]).contiguous())
-        return (out if self.bias is None else out.add_(self.bias)).view(*x.shape[:-1], -1)

@@ -12,7 +12,6 @@ from strop.inference.tasks.files import ModelFiles
 from strop.inference.tasks.plain import PlainReader
 from strop.inference.tasks.task import Encoded, Task, checked_text
 from strop.options.tasks import TaskOptions
-from strop.runs.source import SETTINGS, find_file
 
 # Qwen3-Reranker was trained on these very words.
 JUDGE = (
@@ -29,11 +28,10 @@ def _scorer(
 ) -> tuple[CausalReader | PlainReader, list[str]]:
     """A model with a score head, and the names of its outputs."""
     source = files.source
-    if others := [name for name, _ in files.modules if name != "Transformer"]:
-        if files.task == "reranker":
-            raise StropError(f"Strop can't run the module {others[0]} of {source.name}.")
-    is_tuned = find_file(source.name, SETTINGS) or files.has_reward_head
-    if is_tuned:
+    others = [name for name, _ in files.modules if name != "Transformer"]
+    if others and files.task == "reranker":
+        raise StropError(f"Strop can't run the module {others[0]} of the reranker {source.name}.")
+    if files.is_tuned_here or files.has_reward_head:
         causal = CausalReader(source, options, scores=True)
         return causal, causal.renderer.labels or ["LABEL_0"]
     plain = PlainReader(files, options, scores=True)

@@ -1,5 +1,6 @@
 """What all tasks share: checked inputs, and results in the order of those."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -40,10 +41,12 @@ class Reader(Protocol):
 
 class Task(ABC):
     reader: Reader
+    _tokenizing = threading.Lock()  # truncation is a setting that a tokenizer's callers share
 
     def encode(self, item: Any, truncate: bool = False) -> Encoded:
         """Text, token ids, messages or a Conversation. For a reranker, a (query, document) pair."""
-        encoded, reader = self._encode(item, truncate), self.reader
+        with self._tokenizing:
+            encoded, reader = self._encode(item, truncate), self.reader
         if not 0 < len(encoded) <= reader.longest:
             raise StropError(
                 f"the input has {len(encoded):,} tokens; the model takes 1 to {reader.longest:,}."
