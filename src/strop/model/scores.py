@@ -27,7 +27,7 @@ class Scoring(NamedTuple):
 
 def attach_head(network: Any, source: Source, scoring: Scoring) -> None:
     """As `network.score`, in fp32. A new one starts at zero, so it prefers nothing."""
-    saved = _value_head(source, scoring) or ({} if scoring.kind == "value" else _score_head(source))
+    saved = _value_head(source, scoring) if scoring.kind == "value" else saved_head(source)
     if not saved and not scoring.is_trained:
         raise StropError(f"{source.name} has no score head, so it is not a reward model.")
     size = len(scoring.labels or [""])
@@ -42,6 +42,11 @@ def attach_head(network: Any, source: Source, scoring: Scoring) -> None:
     head = nn.utils.skip_init(nn.Linear, width, size, bias=has_bias, device=network.device)
     head.load_state_dict(saved or {n: torch.zeros_like(p) for n, p in head.named_parameters()})
     network.score = head.requires_grad_(scoring.is_trained)
+
+
+def saved_head(source: Source) -> dict[str, Tensor]:
+    """The weights of a reward model's or classifier's head. Other models have none."""
+    return _value_head(source, Scoring("score")) or _score_head(source)
 
 
 def save_head(network: Any, scoring: Scoring, folder: Path) -> None:
