@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING, Any
 from strop.errors import StropError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from strop.engine import Engine
+    from strop.inference.report import Report
+    from strop.inference.results import Results
     from strop.runs.folder import Run
 
-__all__ = ["StropError", "load", "train"]
+__all__ = ["StropError", "export", "evaluate", "infer", "load", "train"]
 
 # OpenMP reads this when torch loads it. By default its idle threads spin for milliseconds, and the
 # many short kernels of a step then crawl whenever another program wants a core.
@@ -26,6 +30,28 @@ def train(config: str | PathLike[str] | None = None, /, **options: Any) -> Run:
     from strop.training import run_training
 
     return run_training(parse_training(options, config))
+
+
+def infer(config: str | PathLike[str] | None = None, /, **options: Any) -> Results:
+    """Runs a model on every row of a dataset. Keywords are the options of `strop infer`."""
+    from strop.options import parse_options
+    from strop.options.inference import InferOptions
+
+    parsed = parse_options(InferOptions, options, config)
+    from strop.inference.batch import run_inference
+
+    return run_inference(parsed)
+
+
+def evaluate(config: str | PathLike[str] | None = None, /, **options: Any) -> Report:
+    """Scores a model on a dataset. Keywords are the options of `strop eval`."""
+    from strop.options import parse_options
+    from strop.options.inference import EvalOptions
+
+    parsed = parse_options(EvalOptions, options, config)
+    from strop.inference.evaluation import run_evaluation
+
+    return run_evaluation(parsed)
 
 
 def load(
@@ -43,3 +69,15 @@ def load(
     from strop.engine import load_engine
 
     return load_engine(parsed)
+
+
+def export(config: str | PathLike[str] | None = None, /, **options: Any) -> Path:
+    """Writes a merged, standalone model, and returns its folder. Keywords are the options of
+    `strop export`, and override the YAML `config`."""
+    from strop.options import parse_options
+    from strop.options.export import ExportOptions
+
+    parsed = parse_options(ExportOptions, options, config)
+    from strop.inference.export import run_export
+
+    return run_export(parsed)

@@ -1,0 +1,148 @@
+"""Loads a tuned model in fp32, and folds its adapter into its weights."""
+
+import json
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import AutoConfig
+
+from strop.console import say
+from strop.data.renderer import Renderer
+from strop.errors import StropError
+from strop.inference.export.checking import Probe
+from strop.model.adapters import load_adapter, read_adapter_config
+from strop.model.loading import _load_network
+from strop.model.scores import Scoring, attach_head, saved_head
+from strop.options.data import TokenizerOptions
+from strop.runs.folder import CHECKPOINTS, CONFIG, STATUS, Run
+from strop.runs.source import Source, find_file, loading, locate
+
+
+class Merged(NamedTuple):
+    network: Any  # with no trace of PEFT
+    probe: Probe
+    scoring: Scoring | None
+    head: Any | None  # what the probe reads in place of logits
+
+
+def mergeable_config(source: Source) -> Any:
+    """The base model's config."""
+    with loading(source.name):
+        config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
+        path = source.adapter and find_file(source.adapter, "adapter_config.json")
+        if path and json.loads(path.read_bytes()).get("peft_type") == "PREFIX_TUNING":
+            raise StropError(
+                f"{source.name} is a prefix, which is not a change to weights and can't be merged. "
+                "Use it with strop serve or PEFT, or train with tuner_type lora."
+            )
+    if getattr(config, "quantization_config", None):
+        raise StropError(
+            f"{source.base} is stored quantized. Give the unquantized model as model, and any "
+            "adapter as adapter."
+        )
+    return config
+
+
+def run_of(source: Source) -> dict[str, Any]:
+    """The options of the run that made this model, if it is still in the run's folder."""
+    folder = Path(source.name).parent
+    folder = folder.parent if folder.name == CHECKPOINTS else folder
+    has_run = Path(source.name).is_dir() and all((folder / n).exists() for n in (CONFIG, STATUS))
+    with loading(source.name):
+        return dict(Run(folder).config) if has_run else {}
+
+
+def origin_of(source: Source) -> Source | None:
+    """The model that the run started from, if it is still there."""
+    run = run_of(source)
+    with suppress(StropError, ValueError):
+        given = {name: run.get(name) for name in ("model", "adapter")}
+        origin = locate(TokenizerOptions(**given, trust_remote_code=source.trust_remote_code))
+        return origin if find_file(origin.base, "config.json") else None
+    return None
+
+
+def merge(source: Source, renderer: Renderer) -> Merged:
+    probe = Probe.of(renderer)
+    with loading(source.name):
+        saved = saved_head(source)
+    # A head with a bias is kept in a file of its own, beside a model that still writes text.
+    scores = bool(saved) and "bias" not in saved
+    head = (lambda hidden: hidden @ saved["weight"].float().T) if scores else None
+    scoring = (
+        Scoring("score", _labels(source, renderer, len(saved["weight"])), False) if saved else None
+    )
+
+    origin = origin_of(source)
+    if origin and (origin.adapter or origin.base != source.base):
+        with suppress(StropError):  # the export does not depend on it
+            probe.starts.append(_outputs_of(origin, probe, scoring, head))
+    network = load_float32(source, scoring)
+    adapter = None
+    if source.adapter:
+        with loading(source.name):
+            config = read_adapter_config(network, source.adapter)
+            probe.starts.append(probe.outputs(network, head))
+            adapter = load_adapter(network, source.adapter, config, trainable=False).eval()
+    probe.tuned = probe.outputs(network, head)
+    if not probe.tuned.isfinite().all():
+        raise StropError(f"The model {source.name} gives outputs that are not finite.")
+    if probe.effect == 0:
+        say("Tuning has not changed this model's outputs: the export equals its base.")
+    if adapter:
+        _fold(network, adapter, source.name)
+    if scoring:
+        attach_head(network, source, scoring)
+    return Merged(network, probe, scoring, network.score if scores else None)
+
+
+def load_float32(source: Source, scoring: Scoring | None = None) -> Any:
+    with loading(source.name):
+        return _load_network(source, torch.float32, scoring, None, torch.device("cpu")).eval()
+
+
+def _labels(source: Source, renderer: Renderer, count: int) -> list[str]:
+    named = mergeable_config(source).id2label
+    if len(named) == count and not renderer.labels:
+        return [named[index] for index in range(count)]
+    return renderer.labels or [f"LABEL_{index}" for index in range(count)]
+
+
+def _outputs_of(origin: Source, probe: Probe, scoring: Scoring | None, head: Any) -> torch.Tensor:
+    network = load_float32(origin, scoring)
+    with loading(origin.name):
+        if origin.adapter:
+            config = read_adapter_config(network, origin.adapter)
+            load_adapter(network, origin.adapter, config, trainable=False).eval()
+        return probe.outputs(network, head)
+
+
+def _fold(network: Any, adapter: Any, name: str) -> None:
+    # Merging writes in place, so an update to one end of a tied model would reach the other.
+    _unshare_weights(network)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*(tie_word_embeddings|tied)")
+            was_tied = getattr(network.config, "tie_word_embeddings", False)
+            adapter.merge_and_unload()
+    except (RuntimeError, ValueError) as error:
+        raise StropError(f"Can't merge the adapter {name}: {error}") from error
+    first, last = network.get_input_embeddings(), network.get_output_embeddings()
+    is_tied = was_tied and torch.equal(first.weight, last.weight)
+    if is_tied:
+        last.weight = first.weight
+    elif last.weight is first.weight:
+        last.weight = nn.Parameter(first.weight.clone(), requires_grad=False)
+    for config in network.config, network.config.get_text_config():
+        config.tie_word_embeddings = is_tied
+
+
+def _unshare_weights(network: Any) -> None:
+    ends = network.get_input_embeddings(), network.get_output_embeddings()
+    if any(hasattr(end, "lora_A") for end in ends):
+        last = ends[1].get_base_layer() if hasattr(ends[1], "lora_A") else ends[1]
+        last.weight = nn.Parameter(last.weight.clone(), requires_grad=False)
