@@ -1,9 +1,13 @@
 PYTHON ?= python3
 # The release that the figures in docs/performance.md were measured with.
 TORCH ?= torch==2.13.0
-# The runtimes that the slow tests load exports into, and where they go if they are not on PATH.
-RUNTIMES ?= "llama.cpp=9222=cpu*" "ollama=0.24.0=cpu*"
+# The runtimes that the slow tests load exports into, unless others are on PATH. Each gets its own
+# folder: side by side, Ollama would load llama.cpp's copy of ggml and crash.
+LLAMA_CPP ?= llama.cpp=9222=cpu*
+OLLAMA ?= ollama=0.24.0=cpu*
 PROGRAMS := $(CURDIR)/.programs
+WITH_PROGRAMS := PATH="$$PATH:$(PROGRAMS)/llama.cpp/bin:$(PROGRAMS)/ollama/bin"
+FETCH := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
 
 .PHONY: demo test test-slow programs lint benchmark
 
@@ -14,18 +18,11 @@ test: .venv/installed
 	.venv/bin/pytest -q -m "not slow"
 
 test-slow: .venv/installed programs
-	PATH="$$PATH:$(PROGRAMS)/bin" .venv/bin/pytest -q -m slow
+	$(WITH_PROGRAMS) .venv/bin/pytest -q -m slow
 
 programs:
-	@export PATH="$$PATH:$(PROGRAMS)/bin"; \
-	if command -v llama-server && command -v llama-quantize && command -v ollama; then :; \
-	elif command -v micromamba; then \
-		micromamba create --yes --quiet --prefix "$(PROGRAMS)" --override-channels \
-			--channel conda-forge $(RUNTIMES); \
-	else \
-		echo "The slow tests need llama.cpp and Ollama on PATH, or micromamba to fetch them." >&2; \
-		exit 1; \
-	fi
+	$(WITH_PROGRAMS); command -v llama-server || $(FETCH) "$(PROGRAMS)/llama.cpp" "$(LLAMA_CPP)"
+	$(WITH_PROGRAMS); command -v ollama || $(FETCH) "$(PROGRAMS)/ollama" "$(OLLAMA)"
 
 lint: .venv/installed
 	.venv/bin/ruff check .
