@@ -7,7 +7,6 @@ import psutil
 import pytest
 
 from strop import StropError
-from strop.data import preparation
 from strop.data.dataset import Batches
 from strop.options import DataOptions
 from support import TOOL_USE, chat, marked, prepare, sums, write_rows
@@ -100,7 +99,7 @@ def test_workers_give_what_one_process_does(roomy, monkeypatch):
     rows = [*sums(9), {"question": "?"}, TOOL_USE, sums(1)[0] | {"check": lambda: 1}, *sums(3)]
     results = []
     for size in (100, 2):
-        monkeypatch.setattr(preparation, "BATCH_ROWS", size)
+        monkeypatch.setattr("strop.data.reading.batches.BATCH_ROWS", size)
         data, renderer, problems = prepare(roomy, rows, skip_bad_rows=True)
         texts = [marked(example.samples[0], renderer) for example in data.train]
         results.append((texts, problems, data.columns, renderer.tokenizer.chat_template))

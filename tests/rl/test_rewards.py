@@ -37,7 +37,7 @@ def build(llama):
         settings = {"stage": "grpo", "reward_funcs": specs, "num_generations": 2} | settings
         options = train_options(llama, **settings)
         functions = load_reward_functions(options.reward_funcs, options)
-        scorer = Scorer(functions, data, options, options.reward_weights)
+        scorer = Scorer(functions, data.columns, options, options.reward_weights).checked(data)
 
         def score(*groups):
             episodes = [[Episode(e) if isinstance(e, str) else e for e in g] for g in groups]
@@ -89,9 +89,11 @@ def test_weights_and_judges(build):
 def test_held_out_rows_alone(llama):
     data, options = prepare(llama, sums(2), stage="grpo")[0], train_options(llama)
     held_out, tried = replace(data, train=[], validation=data.train), []
-    Scorer({"spy": lambda answer: tried.append(answer) or [0]}, held_out, options)
+    Scorer({"spy": lambda answer: tried.append(answer) or [0]}, held_out.columns, options).checked(
+        held_out
+    )
     assert tried == [["0"]]
-    scorer = Scorer({}, held_out, options)
+    scorer = Scorer({}, held_out.columns, options)
     scorer.add("environment", lambda rows, episodes: [e.reward for e in episodes])
     groups = [[Episode(reward=2), Episode()]]
     assert scorer.score([data.train[0].conversation], groups).totals == [2, None]

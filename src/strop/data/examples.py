@@ -7,7 +7,7 @@ import json
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from strop.data.conversation import Conversation, Message, Tool
 from strop.data.dataset import AddedTokens, Entry
@@ -16,19 +16,13 @@ from strop.data.encoder import Encoder
 from strop.data.layouts import Spelling, read_conversation
 from strop.data.length import split, truncate
 from strop.data.problems import MALFORMED, Problem
-from strop.data.reading import Row
+from strop.data.reading import Row, RowBatch
 from strop.data.shelf import wrap
 from strop.errors import StropError
 from strop.options import DataOptions
 
 if TYPE_CHECKING:
     from strop.data.renderer import Renderer
-
-
-class RowBatch(NamedTuple):
-    origin: int
-    spelling: Spelling
-    rows: list[tuple[int, Row]]  # with their numbers
 
 
 @dataclass

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,11 +13,11 @@ import numpy as np
 from strop.console import say
 from strop.data.conversation import Tool
 from strop.data.dataset import FACTS, AddedTokens, Dataset, Entry
-from strop.data.examples import ExampleMaker, RowBatch
-from strop.data.layouts.columns import missing_column, plain
+from strop.data.examples import ExampleMaker
+from strop.data.layouts.columns import check_found
 from strop.data.mixing import hold_out, mix
 from strop.data.problems import MALFORMED, Problems
-from strop.data.reading import Origin, Row, find_origins
+from strop.data.reading import Origin, find_origins, read_batches
 from strop.data.shelf import Shelf
 from strop.data.workers import in_parallel
 from strop.errors import StropError
@@ -28,7 +26,6 @@ from strop.options import DataOptions
 if TYPE_CHECKING:
     from strop.data.renderer import Renderer
 
-BATCH_ROWS = 256
 SECONDS_BETWEEN_LINES = 10
 
 
@@ -95,7 +92,8 @@ class Preparation:
         """The examples' facts, and how many times over each dataset was asked for."""
         facts, last_line = [np.empty(0, FACTS)], time.monotonic()
         repeats: list[float] = []
-        with closing(in_parallel(maker, self._batches(origins, repeats))) as batches:
+        rows = read_batches(origins, self.options, repeats)
+        with closing(in_parallel(maker, rows)) as batches:
             for made in batches:
                 for problem in made.problems:
                     if problem.kind == MALFORMED and not self.options.skip_bad_rows:
@@ -120,32 +118,8 @@ class Preparation:
                     say(f"Prepared {self._rows:,} rows so far.")
         return np.concatenate(facts), repeats
 
-    def _batches(self, origins: list[Origin], repeats: list[float]) -> Iterator[RowBatch]:
-        first = 0  # the number of a dataset's first row
-        for index, origin in enumerate(origins):
-            chosen, total = None, 0
-            if origin.count:
-                total = sum(1 for _ in self._read(origin))
-                random = np.random.default_rng([self.options.seed, index])
-                chosen = random.permutation(total) < origin.count
-            repeats.append(max(origin.count / total, 1) if origin.count and total else 1)
-            numbered = enumerate(self._read(origin), start=first)
-            rows = (pair for pair in numbered if chosen is None or chosen[pair[0] - first])
-            while batch := list(islice(rows, BATCH_ROWS)):
-                total = max(total, batch[-1][0] - first + 1)
-                yield RowBatch(index, origin.spelling, batch)
-            if not total:
-                raise StropError(f"The dataset {origin.name} has no rows.")
-            first += total
-
-    def _read(self, origin: Origin) -> Iterator[Row]:
-        return islice(origin.rows(), self.options.max_samples)
-
     def _report(self, renderer: Renderer) -> None:
-        found = {plain(name) for name in self._columns}
-        for old, new in self.options.columns.items():
-            if plain(old) not in found:
-                raise missing_column(old, new, map(str, self._columns))
+        check_found(self.options.columns, self._columns)
         renderer.template.announce()
         if self._unused:
             say(f"These columns are not trained on: {', '.join(self._unused):.500}")

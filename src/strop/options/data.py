@@ -31,7 +31,18 @@ class TokenizerOptions(Options):
     with in Strop."""
 
 
-class DataOptions(TokenizerOptions):
+class ReadingOptions(Options):
+    """Reading datasets"""
+
+    dataset_dir: PathText | None = None
+    """A folder whose `dataset_info.json` gives datasets names, as in LLaMA-Factory."""
+    columns: JsonObject = {}
+    """Renames columns, as a JSON object from the file's name to one that Strop knows."""
+    max_samples: PositiveInt | None = None
+    """Read only the first rows of each dataset."""
+
+
+class DataOptions(ReadingOptions, TokenizerOptions):
     """Data"""
 
     stage: Stage = "sft"
@@ -42,12 +53,6 @@ class DataOptions(TokenizerOptions):
     dataset: Annotated[Sources, Field(min_length=1)]
     """Files, folders, globs or hub datasets (`owner/name:subset@split`). `#N` after one takes N of
     its rows at random. In Python, also a list of rows."""
-    dataset_dir: PathText | None = None
-    """A folder whose `dataset_info.json` gives datasets names, as in LLaMA-Factory."""
-    columns: JsonObject = {}
-    """Renames columns, as a JSON object from the file's name to one that Strop knows."""
-    max_samples: PositiveInt | None = None
-    """Read only the first rows of each dataset."""
     dataset_weights: Annotated[list[PositiveFloat], OneOrMany] = []
     """Each dataset's share of an epoch. By default, every row is seen once."""
     stopping_strategy: Literal["all_exhausted", "first_exhausted"] = "all_exhausted"

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from itertools import chain, count, islice
 from statistics import fmean
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from strop.console import say
 from strop.data.conversation import Conversation
-from strop.data.dataset import Example
 from strop.data.preparation import PreparedData
 from strop.errors import StropError, located
 from strop.options import TrainOptions
@@ -49,12 +48,10 @@ class Scores:
 
 
 class Scorer:
-    """Making one checks all rows for the built-in rewards, and tries each reward on one row."""
-
     def __init__(
         self,
         functions: dict[str, RewardFunction],
-        data: PreparedData,
+        columns: list[str],
         options: TrainOptions,
         weights: Sequence[float] = (),
     ) -> None:
@@ -63,19 +60,24 @@ class Scorer:
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=options.max_steps or 1)
         self._weights = dict(zip(functions, weights or [1.0] * len(functions), strict=True))
         self._callers = [
-            Caller(name, f, Signature(f, data.columns, self.trainer_state), options.reward_timeout)
+            Caller(name, f, Signature(f, columns, self.trainer_state), options.reward_timeout)
             for name, f in functions.items()
         ]
         self._judges: dict[str, Judge] = {}
         self._hanging_generations = Counter[str]()
-        if built_ins := [f for f in functions.values() if isinstance(f, BuiltIn)]:
+        self._group = options.num_generations or options.stage_defaults()["num_generations"]
+
+    def checked(self, data: PreparedData) -> Self:
+        """Checks all rows for the built-in rewards, and tries each reward on one row."""
+        if built_ins := [c.function for c in self._callers if isinstance(c.function, BuiltIn)]:
             for example in chain(data.train, data.validation):
                 with located(example.place):
                     for built_in in built_ins:
                         built_in.expected(example.conversation)
-        group = options.num_generations or options.stage_defaults()["num_generations"]
         for example in islice(chain(data.train, data.validation), 1):
-            self._try(example, group if len(data.train) else 1)
+            ids = example.samples[0].token_ids[-8:].tolist()
+            self.try_on(example.conversation, ids, self._group if len(data.train) else 1)
+        return self
 
     @property
     def names(self) -> list[str]:
@@ -103,11 +105,10 @@ class Scorer:
             scores.totals += self._totals(scores, group)
         return scores
 
-    def _try(self, example: Example, size: int) -> None:
+    def try_on(self, row: Conversation, token_ids: list[int], size: int) -> None:
         """No model has been loaded, so the row's own solution stands in for the completions."""
-        row = example.conversation
         text = "An answer." if row.solution is None else str(row.solution)
-        pairs = [(row, Episode(text, example.samples[0].token_ids[-8:].tolist()))] * size
+        pairs = [(row, Episode(text, token_ids))] * size
         for caller in self._callers:
             if not isinstance(caller.function, BuiltIn):
                 caller.check_parameters(pairs[0])

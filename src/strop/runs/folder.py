@@ -1,8 +1,8 @@
 """The run folder: the only channel between a job and whoever watches it."""
 
 import json
-import math
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,6 +23,8 @@ CHECKPOINTS, CURVES = "checkpoints", "curves.png"
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 COMPLETIONS, VALIDATION_COMPLETIONS = "completions.jsonl", "validation_completions.jsonl"
 _LOGS = PROBLEMS, METRICS, VALIDATION, COMPLETIONS, VALIDATION_COMPLETIONS
+# Some readers end a line at these, terminals obey them, or UTF-8 lacks them.
+_UNSAFE = re.compile("[\\x7f-\\x9f\\u2028\\u2029\\ud800-\\udfff]")
 
 Record = dict[str, Any]
 
@@ -131,9 +133,9 @@ class RunWriter:
             draft.write_text(text, encoding="utf-8")
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        lines = map(_json_line, records)
+        lines = map(json_line, records)
         if first := next(lines, None):
-            with (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            with (self.path / name).open("a", encoding="utf-8") as file:
                 file.writelines(chain([first], lines))
 
     def log_sizes(self) -> dict[str, int]:
@@ -179,10 +181,11 @@ def check_free(path: Path) -> None:
         raise StropError(f"{path} already holds {taken[0]}. Choose another output_dir{advice}.")
 
 
-def _json_line(record: Mapping[str, Any]) -> str:
+def json_line(record: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in record.items()
-    }
-    return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
+    try:
+        text = json.dumps(record, ensure_ascii=False, default=str, allow_nan=False)
+    except ValueError:
+        finite = json.loads(json.dumps(record, default=str), parse_constant=lambda _: None)
+        text = json.dumps(finite, ensure_ascii=False)
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"

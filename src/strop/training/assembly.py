@@ -58,12 +58,14 @@ class Assembly:
         self.options = options = sizing.fit_to_data(options, self.batches)
         self.rates = learning_rates(options)
         self.scorer = (
-            Scorer(rewards, data, options, options.reward_weights)
+            Scorer(rewards, data.columns, options, options.reward_weights).checked(data)
             if options.samples_answers
             else None
         )
         held_out = replace(data, train=replace(data.train, facts=data.train.facts[:0]))
-        self.eval_scorer = Scorer(metrics, held_out, options) if metrics else None
+        self.eval_scorer = (
+            Scorer(metrics, data.columns, options).checked(held_out) if metrics else None
+        )
 
     def run(self, folder: Path, resumes: bool) -> None:
         if self.options.overwrite_output_dir and not resumes:
@@ -94,7 +96,7 @@ class Assembly:
                     PROBLEMS, (problem._asdict() for problem in self.preparation.problems)
                 )
             writer.write_config(config := recorded_config(self.options, inputs))
-            writer.update_status(path=model.decoder.name)
+            writer.update_status(path=model.decoder.name, data=self.data.train.fingerprint)
             self._announce(model, writer)
             with Trackers(self.options, writer.path, config, loop.step + 1) as trackers:
                 loop.run(trackers)

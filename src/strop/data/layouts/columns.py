@@ -1,7 +1,7 @@
 """The columns that Strop knows, and how a dataset's own names map onto them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -46,6 +46,13 @@ def check_renames(renames: Mapping[str, Any]) -> None:
             raise StropError(f"columns should map '{old}' to a name or null, not {new!r:.60}.")
         if new not in IGNORED and targets.count(plain(new)) > 1:
             raise StropError(f"columns maps several columns to '{new}'.")
+
+
+def check_found(renames: Mapping[str, Any], columns: Collection[Any]) -> None:
+    found = {plain(name) for name in columns}
+    for old, new in renames.items():
+        if plain(old) not in found:
+            raise missing_column(old, new, map(str, columns))
 
 
 def missing_column(old: str, new: Any, found: Iterable[str]) -> StropError:

@@ -26,7 +26,9 @@ def read_conversation(cells: dict[str, Any], spelling: Spelling, stage: str) -> 
     if media := fields.first(MEDIA):
         raise StropError(f"the column '{fields.names[media]}' holds media. Strop trains on text.")
     has_chat = fields.first((*TURNS, *PROMPTS, "input", "chosen"))
-    if stage == "classes":
+    if stage == "unlabelled" and "label" not in fields:  # for a classifier that is in use
+        return _judged(fields, bool(has_chat))
+    if stage in ("classes", "unlabelled"):
         return _labelled(fields, bool(has_chat))
     if stage == "pt" or (stage == "sft" and not has_chat and "text" in fields):
         return Conversation([], text=_document(fields), unused=fields.unused())
@@ -49,15 +51,19 @@ def _labelled(fields: Fields, has_chat: bool) -> Conversation:
     label = int(label) if isinstance(label, float) and label.is_integer() else label
     if isinstance(label, float | list | dict):
         raise StropError(f"'label' should name one class, not {label!r:.60}.")
-    if has_chat or "text" not in fields:
-        conversation = _prompt(fields, "classes")
-        if conversation.answer_start == len(conversation.messages) and fields.first(ANSWERS):
-            conversation.messages += fields.answer()
-        _add_context(conversation, fields)
-    else:
-        conversation = Conversation([], text=fields.text("text"))
+    conversation = _judged(fields, has_chat)
     conversation.target = str(label).lower() if isinstance(label, bool) else str(label).strip()
     conversation.unused = fields.unused()
+    return conversation
+
+
+def _judged(fields: Fields, has_chat: bool) -> Conversation:
+    if not has_chat and "text" in fields:
+        return Conversation([], text=fields.text("text"))
+    conversation = _prompt(fields, "classes")
+    if conversation.answer_start == len(conversation.messages) and fields.first(ANSWERS):
+        conversation.messages += fields.answer()
+    _add_context(conversation, fields)
     return conversation
 
 
