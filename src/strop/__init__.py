@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from strop.inference.results import Results
     from strop.runs.folder import Run
 
-__all__ = ["StropError", "export", "evaluate", "infer", "load", "train"]
+__all__ = ["StropError", "evaluate", "export", "infer", "load", "train"]
 
 # OpenMP reads this when torch loads it. By default its idle threads spin for milliseconds, and the
 # many short kernels of a step then crawl whenever another program wants a core.

@@ -24,8 +24,12 @@ COMMANDS = {
             "json": "Print one line per sample: row, input_ids and labels (-100 for no loss)."
         },
     ),
-    "infer": Command("Run a model on every row of a dataset.", InferOptions),
-    "eval": Command("Score a model on a dataset.", EvalOptions),
+    "infer": Command(
+        "Run a model on every row of a dataset, or chat if there is none.", InferOptions
+    ),
+    "eval": Command(
+        "Score a model on a dataset.", EvalOptions, switches={"json": "Print the report as JSON."}
+    ),
     "chat": Command("Talk to a model.", ChatOptions),
     "serve": Command("Serve a model with OpenAI's API.", ServeOptions),
     "export": Command("Write a merged, standalone model.", ExportOptions),

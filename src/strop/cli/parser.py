@@ -114,9 +114,13 @@ def _add_unlisted_flags(
 
 
 def option_groups(schema: type[Options]) -> list[tuple[str, list[str]]]:
-    """Options by the class that declares them, under the first line of its docstring."""
+    """Options by the class that first declares them, under the first line of its docstring."""
     classes = [cls for cls in reversed(schema.__mro__) if issubclass(cls, Options)]
-    groups = [(cls.__doc__ or "", list(inspect.get_annotations(cls))) for cls in classes]
+    first = {name: cls for cls in reversed(classes) for name in inspect.get_annotations(cls)}
+    groups = [
+        (cls.__doc__ or "", [name for name in inspect.get_annotations(cls) if first[name] is cls])
+        for cls in classes
+    ]
     return [(title.splitlines()[0], names) for title, names in groups if names]
 
 

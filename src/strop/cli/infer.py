@@ -1,0 +1,20 @@
+from strop.cli.chat import talk
+from strop.cli.eval import print_measures
+from strop.cli.parser import Call
+from strop.errors import StropError
+from strop.options import parse_options
+from strop.options.inference import ChatOptions, InferOptions
+
+
+def run(call: Call) -> None:
+    options = parse_options(InferOptions, call.options, call.config)
+    if options.dataset or options.val_dataset:
+        from strop.inference.batch import run_inference
+
+        if metrics := run_inference(options).metrics:
+            print_measures(metrics)
+    elif needy := options.model_fields_set & {"result_path", "metric", "val_dataset_sample"}:
+        raise StropError(f"{min(needy)} needs a dataset. Leave it out to chat.")
+    else:
+        given = options.model_fields_set & ChatOptions.model_fields.keys()
+        talk(ChatOptions(**{name: getattr(options, name) for name in given}))

@@ -1,0 +1,115 @@
+"""One model on some rows, into one result file. Run again, it goes on where it was."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from strop.console import say
+from strop.errors import StropError
+from strop.inference.predictors import Predictor
+from strop.inference.results import JobId, Results, ResultWriter, locked
+from strop.inference.rows import NumberedRow, Rows
+from strop.options.inference import ChatOptions, JobOptions
+from strop.runs.source import SETTINGS, Source, find_file, locate
+
+SECONDS_BETWEEN_LINES = 10
+# These change no result, or are told apart by what they point at.
+_FREE = {
+    *("model", "adapter", "trust_remote_code", "chat_template", "device"),
+    *("max_batch_size", "max_step_tokens", "kv_cache_tokens"),
+}
+_DECISIVE = ChatOptions.model_fields.keys() - _FREE | {"max_length", "truncate", "logprobs"}
+_SMALL_FILES = ("*config.json", "tokenizer.*", "*.jinja", "modules.json", "[0-9]_*/*", SETTINGS)
+
+
+class Job:
+    def __init__(self, predictor: Predictor, rows: Rows) -> None:
+        self.predictor, self.rows, options = predictor, rows, predictor.options
+        check_some_row(rows, predictor.read)
+        source = locate(options)
+        self.id = JobId(
+            _hash([_contents(name) for name in (source.base, source.adapter) if name]),
+            _hash([rows.fingerprint, len(rows), options.val_dataset_sample and options.seed]),
+            _hash([type(predictor).__name__, _settings(options)]),
+        )
+
+    def run(self, path: Path, option: str) -> Results:
+        """`option` is the one that set the path."""
+        total = len(self.rows)
+        with locked(path) as file:
+            writer = ResultWriter(file, path, self.id, option)
+            writer.resume(row.number for row in self.rows)
+            if writer.rows:
+                say(f"{path} has {writer.rows:,} of {total:,} rows already.")
+            if writer.rows < total:
+                self._write_rest(writer)
+        if writer.errors == total:
+            raise StropError(f"Every row in {path} has an error. For one, {writer.first_error}")
+        if writer.errors:
+            say(f"{writer.errors:,} of {total:,} rows have an error. For one, {writer.first_error}")
+        return Results(path.resolve(), total, writer.errors)
+
+    def _write_rest(self, writer: ResultWriter) -> None:
+        lines = self.predictor.predict(self.rows.starting_at(writer.rows))
+        last_said = time.monotonic()
+        with closing(writer.write(lines, self.predictor.options.write_batch_size)) as rows:
+            for _ in rows:
+                if time.monotonic() - last_said > SECONDS_BETWEEN_LINES:
+                    last_said = time.monotonic()
+                    say(f"{writer.rows:,} of {len(self.rows):,} rows are done.")
+
+
+def default_name(jobs: list[Job]) -> str:
+    """For a path that the same command finds again, and no other does."""
+    safe = "".join(c if c.isalnum() else "-" for c in jobs[0].rows.name)[:40].strip("-")
+    return f"{safe or 'rows'}-{_hash([job.id for job in jobs])}"
+
+
+def check_some_row(rows: Rows, check: Callable[[NumberedRow], object]) -> None:
+    """A fault that all rows have is the dataset's, and is reported before any model is loaded."""
+    first = None
+    for row in rows:
+        try:
+            check(row)
+            return
+        except StropError as error:
+            first = first or f"{row.row.place}: {error}"
+    raise StropError(f"No row can be used. For one, {first}")
+
+
+def _settings(options: JobOptions) -> dict[str, Any]:
+    """Defaults are left out, so that a newer Strop with more options finds the same job."""
+    values = dict(options) | {"temperature": options.sampling.temperature}
+    fields = JobOptions.model_fields
+    settings = {name: values[name] for name in _DECISIVE if values[name] != fields[name].default}
+    if template := options.chat_template:
+        path = Path(template)
+        files = [path] if path.is_file() else _small_files(path)
+        settings["chat_template"] = list(map(_file_hash, files)) or template
+    return settings
+
+
+def _contents(model: str) -> Any:
+    if Path(model).is_dir():
+        weights = Source(model, model, False).fingerprint()
+        return [weights, *map(_file_hash, _small_files(Path(model)))]
+    # A hub model's weights may not be here yet. Its folder is named after its commit.
+    config = find_file(model, "config.json") or find_file(model, "adapter_config.json")
+    return config.parent.name if config else model
+
+
+def _small_files(folder: Path) -> list[Path]:
+    return sorted({path for names in _SMALL_FILES for path in folder.glob(names) if path.is_file()})
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:8]

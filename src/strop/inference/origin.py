@@ -1,0 +1,106 @@
+"""What a model's own run settles: where results go, and what it is evaluated on and against."""
+
+from pathlib import Path
+from typing import Any
+
+from strop.console import say
+from strop.data.preparation import Preparation
+from strop.data.renderer import Renderer
+from strop.errors import StropError, located
+from strop.inference.tasks import task_of
+from strop.options import TrainOptions, parse_options
+from strop.options.inference import EvalOptions, JobOptions
+from strop.options.rewards import RewardOptions
+from strop.rl.environments import World
+from strop.runs.folder import CONFIG, STATUS, Run
+from strop.runs.source import locate
+
+RESULTS = "results"
+_HELD_OUT = ("dataset", "val_dataset", "dataset_dir", "columns", "max_samples", "max_length")
+
+
+def run_folder(options: JobOptions) -> Path | None:
+    """The run that the model is, or is the final model or a checkpoint of."""
+    path = Path(options.adapter or options.model)
+    folders = (path, *path.resolve().parents[:2]) if path.is_dir() else ()
+    return next((f for f in folders if (f / STATUS).exists() and (f / CONFIG).exists()), None)
+
+
+def results_folder(options: JobOptions) -> Path:
+    return (run_folder(options) or Path()) / RESULTS
+
+
+def training_of(options: JobOptions) -> TrainOptions | None:
+    if not (folder := run_folder(options)):
+        return None
+    with located(str(folder / CONFIG)):
+        return parse_options(TrainOptions, {}, folder / CONFIG)
+
+
+def with_held_out_rows(
+    options: EvalOptions, training: TrainOptions | None
+) -> tuple[EvalOptions, set[int] | None]:
+    """Also the numbers of the rows, if the run took them from its `dataset`."""
+    if not training or not (training.val_dataset or training.val_size):
+        raise StropError("Give a dataset. Only a run with val_size or val_dataset brings its own.")
+    say("Evaluating on the run's held-out rows.")
+    values = {name: getattr(training, name) for name in _HELD_OUT}
+    if training.val_dataset:
+        return _with_defaults(options, values | {"dataset": []}), None
+    if changed := options.model_fields_set & {"dataset_dir", "columns", "max_samples"}:
+        raise StropError(f"{changed.pop()} needs a dataset: the run's rows are read as it did.")
+    renderer = Renderer(locate(training), training)
+    data = Preparation(training).run(
+        renderer, World(training).schemas(), bool(training.eval_metrics)
+    )
+    trained_on = Run(Path(str(run_folder(options)))).status.get("data")
+    if trained_on not in (None, data.train.fingerprint):
+        raise StropError(
+            "The run's dataset has changed, so the rows that it held out are not known. "
+            "Give a dataset."
+        )
+    if any("#" in str(name) for name in training.dataset):  # its seed chose among the rows
+        options = options.model_copy(update={"seed": training.seed})
+    return _with_defaults(options, values), {example.row for example in data.validation}
+
+
+def with_own_rewards(options: EvalOptions, training: TrainOptions) -> EvalOptions:
+    if training.tools or training.environment:
+        raise StropError(
+            "The run was rewarded for episodes with tools or an environment, and eval scores "
+            "single responses. Give a metric. The run's validation.jsonl has its own rewards."
+        )
+    if not (training.reward_funcs or training.reward_model or training.eval_metrics):
+        return options
+    values = {name: getattr(training, name) for name in RewardOptions.model_fields}
+    values |= {"reward_model": training.reward_model, "metric": training.eval_metrics}
+    values |= {"max_new_tokens": training.max_completion_length, "stop": training.stop}
+    return _with_defaults(options, values)
+
+
+def base_of(options: EvalOptions, training: TrainOptions | None) -> EvalOptions | None:
+    """It is prompted as the tuned model is, so that only the weights differ."""
+    source, chosen = locate(options), options.base_model
+    if chosen and chosen.lower() == "none":
+        return None
+    values: dict[str, Any] = {"model": chosen or source.base, "adapter": None}
+    if not chosen and training:
+        values = {"model": training.model, "adapter": training.adapter}
+        values["chat_template"] = options.chat_template or training.chat_template
+    elif not chosen and not source.adapter:
+        return None
+    saved = source.settings()
+    values["system"] = saved.get("system") if options.system is None else options.system
+    variables = saved.get("chat_template_kwargs", {}) | (options.chat_template_kwargs or {})
+    base = options.model_copy(update=values | {"chat_template_kwargs": variables or None})
+    task = task_of(base.model_copy(update={"task_type": "auto"}))
+    if task == task_of(options):
+        return base
+    if chosen:
+        raise StropError(f"base_model is of task_type {task}, and the model of {task_of(options)}.")
+    return None  # such as a classifier's base, which has no head
+
+
+def _with_defaults(options: EvalOptions, values: dict[str, Any]) -> EvalOptions:
+    given = {name for name in options.model_fields_set if getattr(options, name) not in (None, [])}
+    return options.model_copy(update={n: v for n, v in values.items() if n not in given})

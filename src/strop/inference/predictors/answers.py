@@ -1,0 +1,122 @@
+"""Generates responses. New rows join the engine's batch as soon as others leave it."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from strop.data.conversation import Conversation
+from strop.data.encoder import Encoder
+from strop.data.renderer import Renderer
+from strop.engine import Completion, Engine, Request, load_engine
+from strop.engine.protocol import Session
+from strop.engine.sequence import Sequence
+from strop.errors import StropError
+from strop.inference.metrics import parsed_answer, reference_calls
+from strop.inference.predictors.base import Line, Predictor, too_long
+from strop.inference.rows import NumberedRow
+from strop.runs.folder import Record
+
+# Lines are written in order, so finished rows wait behind a slow one. This bounds their memory.
+MOST_BATCHES_AHEAD = 64
+
+
+@dataclass(eq=False)
+class _Slot:
+    number: int
+    line: Record  # whole, once no sequences are left
+    sequences: list[Sequence] = field(default_factory=list)
+
+
+class Answers(Predictor):
+    def read(self, row: NumberedRow) -> Conversation:
+        return row.read("grpo")  # as RL does, which keeps the answer out of the prompt
+
+    def predict(self, rows: Iterator[NumberedRow]) -> Iterator[Line]:
+        options, engine = self.options, load_engine(self.options)
+        encoder = Encoder(engine.renderer, options.as_training("grpo"))
+        slots, running = deque[_Slot](), list[_Slot]()
+        most_slots = MOST_BATCHES_AHEAD * options.max_batch_size
+        with engine.session() as session:
+            # A fault of the options, such as a bad schema, is the job's and not each row's.
+            session.cancel(session.submit([Request([0], options.sampling)])[0])
+            while True:
+                # A second batch waits in the engine, in case all of the first ends in one step.
+                while (
+                    len(session.unfinished) < 2 * options.max_batch_size
+                    and len(slots) < most_slots
+                    and (row := next(rows, None))
+                ):
+                    slots.append(slot := self._start(row, encoder, engine, session))
+                    running += [slot] if slot.sequences else []
+                if not slots:
+                    return
+                if running:
+                    session.step()
+                for slot in running:
+                    if all(sequence.completion for sequence in slot.sequences):
+                        self._finish(slot, engine.renderer)
+                running = [slot for slot in running if slot.sequences]
+                while slots and not slots[0].sequences:
+                    slot = slots.popleft()
+                    yield slot.number, slot.line
+
+    def _start(self, row: NumberedRow, encoder: Encoder, engine: Engine, session: Session) -> _Slot:
+        options = self.options
+        try:
+            conversation = self.read(row)
+            ids = whole = encoder.prompt_ids(conversation)
+            if len(ids) > (limit := min(options.max_length or engine.longest, engine.longest - 1)):
+                if not options.truncate:
+                    raise too_long(len(ids), limit)
+                if not options.max_length:  # the response needs room too
+                    limit = engine.longest - min(options.max_new_tokens, engine.longest // 2)
+                bos = ids[: ids[0] == engine.renderer.tokenizer.bos_token_id]
+                ids = bos + ids[len(ids) - limit + len(bos) :]
+            # With a seed for each row, its samples depend on no other row, even an equal one.
+            own = {
+                "seed": options.seed << 40 | row.number,
+                "max_new_tokens": min(options.max_new_tokens, engine.longest - len(ids)),
+            }
+            [sequences] = session.submit([Request(ids, options.sampling.model_copy(update=own))])
+        except StropError as error:
+            return _Slot(row.number, self.failure(row, error))
+        line: Record = {"prompt": conversation.written_prompt, "prompt_tokens": len(ids)}
+        line |= {"truncated": True} if ids is not whole else {}
+        line |= {"reference": conversation.solution} if conversation.solution is not None else {}
+        if calls := reference_calls(conversation):
+            line["reference_tool_calls"] = calls
+        if conversation.tools:
+            line["tools"] = [tool["function"]["name"] for tool in conversation.tools]
+        return _Slot(row.number, line | self.other_columns(row), sequences)
+
+    def _finish(self, slot: _Slot, renderer: Renderer) -> None:
+        completions = [sequence.completion for sequence in slot.sequences if sequence.completion]
+        offers_tools = bool(slot.line.keys() & {"tools", "reference_tool_calls"})
+        samples = [self._details(one, renderer, offers_tools) for one in completions]
+        first: Record = {"response": completions[0].text}
+        if len(samples) == 1:
+            slot.line = first | samples[0] | slot.line
+        else:
+            texts = [completion.text for completion in completions]
+            slot.line = first | {"responses": texts} | slot.line | {"samples": samples}
+        slot.sequences = []
+
+    def _details(self, completion: Completion, renderer: Renderer, offers_tools: bool) -> Record:
+        details: Record = {
+            "finish_reason": completion.finish_reason,
+            "completion_tokens": len(completion.token_ids),
+        }
+        if completion.error:
+            details["error"] = completion.error
+        # Without tools, bare JSON that looks like a call is an answer.
+        may_call = offers_tools or "<tool_call>" in completion.text
+        if may_call and (calls := parsed_answer(completion.text).get("tool_calls")):
+            details["tool_calls"] = calls
+        if self.options.logprobs or self.options.top_logprobs:
+            details |= {"token_ids": completion.token_ids, "logprobs": completion.logprobs}
+        if self.options.top_logprobs:
+            details["top_logprobs"] = [
+                [{"id": i, "token": renderer.decode([i], True), "logprob": p} for i, p in best]
+                for best in completion.top_logprobs
+            ]
+        return details

@@ -1,0 +1,143 @@
+"""A job's result file. Each line names its job, so the file alone says who may go on with it."""
+
+import fcntl
+import json
+import os
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from strop.errors import StropError
+from strop.inference.measures import Measure
+from strop.runs.folder import Record, json_line
+
+
+class JobId(NamedTuple):
+    """Hashes of all that decides the results."""
+
+    model: str
+    data: str
+    options: str
+
+    def __str__(self) -> str:
+        return "-".join(self)
+
+
+@dataclass(frozen=True)
+class Results:
+    """A finished result file. Iterating over it reads its lines."""
+
+    path: Path
+    rows: int
+    errors: int  # rows whose line has an `error`
+    metrics: dict[str, Measure] = field(default_factory=dict)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __iter__(self) -> Iterator[Record]:
+        with self.path.open("rb") as file:
+            yield from map(json.loads, file)
+
+
+class ResultWriter:
+    def __init__(self, file: BinaryIO, path: Path, job: JobId, option: str) -> None:
+        """`option` is what the user changes to get another path."""
+        self._file, self._path, self._job, self._option = file, path, job, option
+        self._waiting: list[str] = []
+        self.rows = self.errors = 0
+        self.first_error: str | None = None
+
+    def resume(self, numbers: Iterator[int]) -> None:
+        """Checks that the file holds this job's first rows, and drops a line that was cut off."""
+        self._file.seek(0)
+        end = 0
+        for line in self._file:
+            start = json_line(self._head(next(numbers, -1))).removesuffix("}\n").encode()
+            # After a power cut, a file may end in zeros.
+            if not line.endswith(b"\n") and start.startswith(line.rstrip(b"\0")[: len(start)]):
+                if not end and not line.strip(b"\0"):
+                    raise self._refusal({})
+                self._file.truncate(end)
+                break
+            record = _parsed(line)
+            if not record or not line.startswith(start):
+                raise self._refusal(record)
+            self._count(record)
+            end += len(line)
+
+    def write(self, records: Iterable[tuple[int, Record]], batch_size: int) -> Generator[None]:
+        """Yields after each row."""
+        try:
+            for number, record in records:
+                self._waiting.append(json_line(self._head(number) | record))
+                self._count(record)
+                if len(self._waiting) >= batch_size:
+                    self._flush()
+                yield
+        finally:
+            self._flush()
+
+    def _head(self, number: int) -> Record:
+        return {"row": number, "job": str(self._job)}
+
+    def _count(self, record: Record) -> None:
+        self.rows += 1
+        if "error" in record:
+            self.errors += 1
+            self.first_error = self.first_error or record["error"]
+
+    def _flush(self) -> None:
+        pending, self._waiting = memoryview("".join(self._waiting).encode()), []
+        with writing(self._path):
+            while pending:  # unbuffered, so that closing has nothing left to fail on
+                pending = pending[os.write(self._file.fileno(), pending) :]
+
+    def _refusal(self, record: Record) -> StropError:
+        parts = str(record.get("job")).split("-")
+        if len(parts) == len(self._job) and parts != list(self._job):
+            names = "another model or other weights", "other rows", "other options"
+            others = [name for name, a, b in zip(names, parts, self._job, strict=True) if a != b]
+            cause = f"holds the results of a job with {' and '.join(others)}"
+        elif self.rows or len(parts) == len(self._job):
+            cause = f"was changed at line {self.rows + 1:,}, so the job can't go on with it"
+        else:
+            cause = "exists, and holds something else than this job's results"
+        return StropError(f"{self._path} {cause}. Choose another {self._option}, or move it.")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file for appending. The lock goes with the process, however that ends."""
+    if path.exists() and not path.is_file():
+        raise StropError(f"Can't write results to {path}, which is not a regular file.")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b")
+    with file:
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StropError(f"Another job is still writing {path}.") from None
+        yield file
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StropError(f"Can't write {path}: {error.strerror}.") from None
+
+
+def _parsed(line: bytes) -> Record:
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    return {}
