@@ -18,7 +18,7 @@ from strop.model.decoder import own_attention, rope_depends_on_length
 from strop.options import EngineOptions
 
 CACHE_NAMES = "cache", "past_key_values", "cache_params"  # by family and by release
-MOST_BATCHES = 16
+MOST_BATCHES = 16  # they take turns, so more at once would only take more memory
 
 
 @dataclass
@@ -48,7 +48,7 @@ class TransformersEngine(Engine):
         self.running: list[_Batch] = []
         self.searches: list[list[Sequence]] = []
         self._takes = inspect.signature(model.network.forward).parameters
-        self._cache_name = next((name for name in CACHE_NAMES if name in self._takes), None)
+        self._cache_name = next((name for name in CACHE_NAMES if name in self._takes), "")
         self._rope_switch = _rope_switch(model.network.config.get_text_config())
         self._version = model.weights.version.number
 
@@ -101,7 +101,6 @@ class TransformersEngine(Engine):
     def _admit(self) -> None:
         running = [sequence for batch in self.running for sequence in batch.sequences]
         room = self.options.max_batch_size - len(running)
-        # Batches take turns, so more of them at once are no faster: they only take more memory.
         if not self.waiting or len(self.running) >= MOST_BATCHES:
             return
         length = len(self.waiting[0].token_ids)
@@ -121,7 +120,7 @@ class TransformersEngine(Engine):
         offered = {
             "position_ids": torch.arange(start, length, device=device).repeat(len(ids), 1),
             "logits_to_keep": 1,
-            "use_cache": self._cache_name is not None,
+            "use_cache": bool(self._cache_name),
             self._cache_name: batch.cache,
         }
         inputs = {name: value for name, value in offered.items() if name in self._takes}

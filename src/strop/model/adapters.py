@@ -52,6 +52,10 @@ def load_adapter(network: Any, name: str, config: Any, trainable: bool) -> Any:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*missing adapter keys")
+        # `attach_head` reads this one.
+        warnings.filterwarnings(
+            "ignore", r"Found unexpected adapter keys: \['[\w.]+score.weight'\]"
+        )
         return PeftModel.from_pretrained(
             network, name, config=config, is_trainable=trainable, torch_device="cpu"
         )
