@@ -9,12 +9,13 @@ from typing import Any
 
 from strop.options.base import Options
 from strop.options.data import DataOptions
-from strop.options.foreign.names import NATIVE, has_no_effect, is_known
+from strop.options.foreign.names import NATIVE, beside, has_no_effect, is_known
 from strop.options.foreign.reading import read_settings, without_form_prefixes
 from strop.options.foreign.rules import combine
 from strop.options.foreign.settings import Level, Setting, Settings, as_list, plain
-from strop.options.foreign.table import LACKING
+from strop.options.foreign.table import LACKING, LACKING_BESIDE
 from strop.options.foreign.tools import Tool, recognise
+from strop.options.foreign.using import adapt, usage_defaults
 
 __all__ = ["Translation", "translate"]
 
@@ -48,11 +49,16 @@ def translate(
     schema: type[Options], config: Mapping[str, Any], flags: Mapping[str, Any]
 ) -> Translation:
     config = without_form_prefixes(config)
-    tool = recognise(config, flags)
-    settings = read_settings(config, flags, tool, NATIVE.keys() | schema.model_fields.keys())
+    own = schema.model_fields.keys()
+    tool = recognise(config, flags, own)
+    settings = read_settings(config, flags, tool, own)
     combine(settings, tool)
-    for name, value in (tool.defaults(settings) if tool else {}).items():
-        settings.setdefault(name, Setting(value, name, Level.DEFAULT))
+    defaults = tool.defaults(settings) if tool else {}
+    if not issubclass(schema, DataOptions):
+        adapt(settings, tool, own)
+        defaults = usage_defaults(settings, tool, defaults) if tool else {}
+    for name in filter(own.__contains__, defaults):
+        settings.setdefault(name, Setting(defaults[name], name, Level.DEFAULT))
     translation = Translation(tool)
     for name, setting in settings.items():
         _sort(translation, schema, name, setting)
@@ -62,8 +68,14 @@ def translate(
 def _sort(translation: Translation, schema: type[Options], name: str, setting: Setting) -> None:
     # `strop data` takes any training command, and has nothing to say about the training part.
     listed = [] if schema is DataOptions else translation.without_effect
+    lacking = beside(LACKING_BESIDE, schema.model_fields)
+    if name in LACKING and issubclass(schema, LACKING[name][0]):
+        lacking[name] = LACKING[name][1]
     if name in schema.model_fields or not is_known(name):
         translation.settings[name] = setting
+    elif name in lacking:
+        if not _is_neutral(setting.value, lacking[name]):
+            translation.refusals.append(_refusal(name, setting, lacking[name]))
     elif name in NATIVE:
         if setting.level == Level.FLAG and schema is not DataOptions and not translation.tool:
             translation.settings[setting.key] = setting  # as in `load(model, temperature=0)`
@@ -73,18 +85,15 @@ def _sort(translation: Translation, schema: type[Options], name: str, setting: S
         translation.without_effect.append("template (the model's own is used)")
     elif has_no_effect(name):
         listed.append(setting.key)
-    elif issubclass(schema, LACKING[name][0]) and not _is_neutral(name, setting.value):
-        shown = f"{setting.key} {' '.join(map(str, as_list(setting.value))):.80}"
-        translation.refusals.append(_refusal(name, shown))
 
 
-def _is_neutral(name: str, value: Any) -> bool:
-    return plain(value) in ([*map(plain, LACKING[name][1])] or [None, 0, "", [], {}])
+def _is_neutral(value: Any, allowed: list[str]) -> bool:
+    return plain(value) in ([*map(plain, allowed)] or [None, 0, "", [], {}])
 
 
-def _refusal(name: str, shown: str) -> str:
+def _refusal(name: str, setting: Setting, allowed: list[str]) -> str:
+    shown = f"{setting.key} {' '.join(map(str, as_list(setting.value))):.80}"
     if name == "external_plugins":
         return f"Strop does not support {shown}: only plugins that define one of reward_funcs."
-    allowed = LACKING[name][1]
     fix = f"Set it to {allowed[0]}, or remove it." if allowed else "Remove it to run without."
     return f"Strop does not support {shown}, which would change the result. {fix}"

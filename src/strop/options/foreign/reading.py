@@ -8,9 +8,9 @@ from glob import glob
 from typing import Any
 
 from strop.errors import StropError
-from strop.options.foreign.names import is_known
+from strop.options.foreign.names import NATIVE, beside, is_known
 from strop.options.foreign.settings import Level, Setting, Settings, as_list, plain, truth
-from strop.options.foreign.table import RENAMED, SWITCHES, VALUES
+from strop.options.foreign.table import RENAMED, RENAMED_BESIDE, SWITCHES, VALUES
 from strop.options.foreign.tools import LLAMA_FACTORY, Tool
 
 _COMMA_LISTS = "dataset", "val_dataset", "dataset_weights", "reward_funcs", "adapter"
@@ -18,8 +18,10 @@ _TOKEN_LISTS = "add_tokens", "add_special_tokens"  # in Strop, a token may have 
 
 
 def read_settings(
-    config: Mapping[str, Any], flags: Mapping[str, Any], tool: Tool | None, native: Collection[str]
+    config: Mapping[str, Any], flags: Mapping[str, Any], tool: Tool | None, own: Collection[str]
 ) -> Settings:
+    """`own` are the command's options."""
+    native, renamed = {*NATIVE, *own}, beside(RENAMED_BESIDE, own)
     written = {key: Setting(config[key], key, Level.CONFIG) for key in config if key not in flags}
     written |= {key: Setting(value, key, Level.FLAG) for key, value in flags.items()}
     comma_lists = _COMMA_LISTS + _TOKEN_LISTS if tool is LLAMA_FACTORY else _COMMA_LISTS
@@ -33,6 +35,8 @@ def read_settings(
             value, opposite = (if_true, if_false) if truth(setting) else (if_false, if_true)
             if value is None and settings.value(name) != opposite:
                 continue  # `--fp16 false` takes back float16, and no other dtype
+        elif key in renamed:
+            name = renamed[key]
         elif key not in native:
             name = RENAMED.get(key, key)
         if name in VALUES and isinstance(plain(value), str | int | float):
@@ -43,7 +47,8 @@ def read_settings(
         settings.put("dtype", bf16.giving("float32"))  # `auto` might choose bfloat16
     _warmup_as_share(settings)
     # A null is as good as no key, but a misspelt one still has to be reported.
-    return Settings({n: s for n, s in settings.items() if s.value is not None or not is_known(n)})
+    nulls = {n for n, s in settings.items() if s.value is None and (n in own or is_known(n))}
+    return Settings({name: setting for name, setting in settings.items() if name not in nulls})
 
 
 def without_form_prefixes(config: Mapping[str, Any]) -> dict[str, Any]:

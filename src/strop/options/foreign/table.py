@@ -7,12 +7,12 @@ never looked up further, so declaring the option is enough to honour all its spe
 from typing import Any
 
 from strop.options.base import Options
-from strop.options.data import DataOptions, TokenizerOptions
-from strop.options.schema import ModelOptions, TrainOptions
+from strop.options.data import DataOptions, ReadingOptions, TokenizerOptions
+from strop.options.schema import EngineOptions, ModelOptions, TrainOptions
 
 # Strop's name, and what others call it.
 _SYNONYMS = {
-    "model": "model_name_or_path model_path",
+    "model": "model_name_or_path model_path ckpt_dir",
     "adapter": "adapter_name_or_path adapters",
     "system": "default_system",
     "stage": "rlhf_type training_stage",
@@ -51,6 +51,18 @@ _SYNONYMS = {
     "stop": "stop_words",
 }
 RENAMED = {key: name for name, keys in _SYNONYMS.items() for key in keys.split()}
+
+# Other names that hold only in commands with a certain option: `format` marks export, `port` serve,
+# `truncate` infer and eval, and `pass_at` eval alone.
+RENAMED_BESIDE = {
+    "format": {
+        "export_dir": "output_dir",
+        "export_size": "max_shard_size",
+        "exist_ok": "overwrite_output_dir",
+        "device": "export_device",
+    },
+    "pass_at": {"eval_output_dir": "output_dir", "eval_limit": "max_samples"},
+}
 
 # Keys that are true or false: the option, its value for true, and for false. None says nothing.
 SWITCHES: dict[str, tuple[str, Any, Any]] = {
@@ -91,11 +103,14 @@ _LACKING: dict[type[Options], str] = {
         model_revision=main tool_format agent_template response_prefix preserve_thinking
         split_special_tokens new_special_tokens_config adapter_folder custom_register_path
     """,
-    DataOptions: """
-        streaming tokenized_path cached_dataset cached_val_dataset custom_dataset_info
-        dataset_config mix_strategy=concat loss_scale=default packing_length max_prompt_length
+    ReadingOptions: """
+        tokenized_path cached_dataset cached_val_dataset custom_dataset_info dataset_config
         model_name model_author disable_auto_column_mapping
     """,
+    DataOptions: """
+        streaming mix_strategy=concat loss_scale=default packing_length max_prompt_length
+    """,
+    EngineOptions: "do_sample=true length_penalty=1 skip_special_tokens=true load_data_args",
     ModelOptions: """
         load_in_4bit load_in_8bit rope_scaling shift_attn mixture_of_depths train_from_scratch
         init_strategy model_kwargs fp8 checkpoint_path
@@ -115,11 +130,30 @@ _LACKING: dict[type[Options], str] = {
         problem_type=single_label_classification top_entropy_quantile=1 multi_turn_scheduler
     """,
 }
-LACKING = {
-    name: (schema, allowed.split(",") if allowed else [])
-    for schema, entries in _LACKING.items()
-    for name, _, allowed in (entry.partition("=") for entry in entries.split())
+# The same for commands with a certain option. Other commands honour these keys, or don't need to.
+_LACKING_BESIDE = {
+    "format": _LACKING[ModelOptions]
+    + """
+        quantization_bit export_quantization_bit export_legacy_format safe_serialization=true
+        merge_lora=true export_hub_model_id push_to_hub to_mcore to_peft_format to_cached_dataset
+    """,
+    "port": "ssl_keyfile ssl_certfile",
+    "truncate": "val_size truncation_strategy",
+    "pass_at": "task n_shot eval_dataset_args eval_generation_config extra_eval_args eval_url",
 }
+
+
+def _allowed(entries: str) -> dict[str, list[str]]:
+    pairs = (entry.partition("=") for entry in entries.split())
+    return {name: values.split(",") if values else [] for name, _, values in pairs}
+
+
+LACKING = {
+    name: (schema, allowed)
+    for schema, entries in _LACKING.items()
+    for name, allowed in _allowed(entries).items()
+}
+LACKING_BESIDE = {option: _allowed(entries) for option, entries in _LACKING_BESIDE.items()}
 
 # Keys that change speed, logs or extra outputs, or that tune a feature which is refused if it is
 # turned on. They are listed to the user. `*` stands for any ending.
@@ -130,6 +164,12 @@ NO_EFFECT = """
 
     save_strategy save_only_model save_safetensors add_version create_checkpoint_symlink
     safe_serialization max_shard_size merge_lora export_* push_to_hub hub_model_id hub_private_repo
+    commit_message exist_ok to_ollama to_hf to_mcore to_peft_format to_cached_dataset
+    quant_n_samples quant_batch_size group_size
+
+    verbose log_interval owned_by max_logprobs ssl_keyfile ssl_certfile eval_human eval_backend
+    eval_num_proc eval_limit eval_output_dir eval_dataset_args eval_generation_config eval_url
+    extra_eval_args task task_dir n_shot lang save_dir download_mode
 
     do_eval eval_strategy evaluation_strategy eval_on_each_dataset eval_on_start eval_num_beams
     per_device_eval_batch_size predict_with_generate compute_accuracy acc_strategy

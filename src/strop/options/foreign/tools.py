@@ -1,7 +1,7 @@
 """How a config is known to be another tool's, and what that tool assumes for keys left out."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ class Tool:
     defaults: Callable[[Settings], dict[str, Any]]
     per_device_batch_size: int
     rows_per_step: int  # what accumulation is raised to, if it is not given
+    sampling: dict[str, Any]  # in chat and batch inference
 
-    def evidence(self, keys: Collection[str]) -> int:
+    def evidence(self, keys: Collection[str], native: Set[str]) -> int:
         marks = [set(mark.split("+")) for mark in self.marks.split()]
-        return sum(mark <= set(keys) and not mark <= NATIVE.keys() for mark in marks)
+        return sum(mark <= set(keys) and not mark <= native for mark in marks)
 
 
 def _llama_factory_defaults(settings: Settings) -> dict[str, Any]:
@@ -37,7 +38,7 @@ def _llama_factory_defaults(settings: Settings) -> dict[str, Any]:
         defaults["beta"] = 0.1
     if stage == "ppo":
         defaults |= {"beta": 0.2, "target_kl": 6, "num_iterations": 4}
-        defaults |= {"temperature": 0.95, "top_p": 0.7, "top_k": 50, "max_completion_length": 1024}
+        defaults |= LLAMA_FACTORY.sampling | {"max_completion_length": 1024}
     sources = as_list(settings.value("dataset")) + as_list(settings.value("val_dataset"))
     return defaults | ({"dataset_dir": "data"} if any(map(_is_bare_name, sources)) else {})
 
@@ -79,6 +80,7 @@ LLAMA_FACTORY = Tool(
     _llama_factory_defaults,
     per_device_batch_size=8,
     rows_per_step=1,
+    sampling={"temperature": 0.95, "top_p": 0.7, "top_k": 50},
 )
 SWIFT = Tool(
     "ms-swift",
@@ -90,14 +92,16 @@ SWIFT = Tool(
     _swift_defaults,
     per_device_batch_size=1,
     rows_per_step=16,
+    sampling={},
 )
 
 
-def recognise(config: Collection[str], flags: Collection[str]) -> Tool | None:
+def recognise(config: Collection[str], flags: Collection[str], own: Set[str]) -> Tool | None:
     """The config decides if it can: a flag must not change what the rest of a file means."""
-    if config and set(config) <= NATIVE.keys():
+    native = {*NATIVE, *own}
+    if config and set(config) <= native:
         return None
     for keys in (config, {*config, *flags}):
-        if lead := LLAMA_FACTORY.evidence(keys) - SWIFT.evidence(keys):
+        if lead := LLAMA_FACTORY.evidence(keys, native) - SWIFT.evidence(keys, native):
             return LLAMA_FACTORY if lead > 0 else SWIFT
     return None
