@@ -1,5 +1,6 @@
 """A virtual environment for each peer, made on first use, and the settings that suit it best."""
 
+import argparse
 import os
 import platform
 import subprocess
@@ -33,6 +34,22 @@ QUIET = {
 }
 
 
+def common_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "data", type=Path, help="JSON Lines of `question` and `answer`, as in GSM8K"
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="auto", help="Strop's")
+    parser.add_argument("--peer-dtype", default=fastest_peer_dtype())
+    return parser
+
+
+def fastest_peer_dtype() -> str:
+    """Without bf16 instructions, the peers are several times slower in bf16 than in fp32."""
+    return "bfloat16" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+
+
 def python_for(contestant: str) -> Path:
     if contestant == "strop":
         return Path(sys.executable)
@@ -45,6 +62,11 @@ def python_for(contestant: str) -> Path:
         _install(python, *PACKAGES[name], *(_install_vllm_alone(python) if name == "vllm" else []))
         ready.touch()
     return python
+
+
+def require_tcmalloc() -> None:
+    if not find_library("tcmalloc_minimal"):
+        sys.exit("The peers are at their best with tcmalloc: install libtcmalloc-minimal4.")
 
 
 def variables_for(contestant: str) -> dict[str, str]:

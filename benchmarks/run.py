@@ -8,13 +8,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from ctypes.util import find_library
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
 
-from environments import ENVIRONMENT_OF, python_for, variables_for, versions
+from environments import (
+    ENVIRONMENT_OF,
+    common_parser,
+    python_for,
+    require_tcmalloc,
+    variables_for,
+    versions,
+)
 from job import Job
 from workloads import COMPILE, WORKLOADS
 
@@ -34,8 +40,7 @@ class Result:
 
 def main() -> int:
     arguments = parse_arguments()
-    if not find_library("tcmalloc_minimal"):
-        sys.exit("The peers are at their best with tcmalloc: install libtcmalloc-minimal4.")
+    require_tcmalloc()
     chosen = {
         name: ["strop", *(peer for peer in WORKLOADS[name].peers if peer in arguments.peers)]
         for name in arguments.workloads
@@ -58,23 +63,12 @@ def main() -> int:
 
 def parse_arguments() -> argparse.Namespace:
     names = [name for name in WORKLOADS if name != COMPILE]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "data", type=Path, help="JSON Lines of `question` and `answer`, as in GSM8K"
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = common_parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument(
         "--peers", nargs="*", choices=list(ENVIRONMENT_OF), default=list(ENVIRONMENT_OF)
     )
-    parser.add_argument("--dtype", default="auto", help="Strop's")
-    parser.add_argument("--peer-dtype", default=fastest_peer_dtype())
     return parser.parse_args()
-
-
-def fastest_peer_dtype() -> str:
-    """Without bf16 instructions, the peers are several times slower in bf16 than in fp32."""
-    return "bfloat16" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
 
 
 def measure(contestant: str, workload: str, arguments: argparse.Namespace) -> Result | None:
