@@ -52,6 +52,8 @@ def load_adapter(network: Any, name: str, config: Any, trainable: bool) -> Any:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*missing adapter keys")
+        # A score head is loaded apart.
+        warnings.filterwarnings("ignore", message=r".*keys: \['[\w.]+\.score\.weight'\] while")
         # `attach_head` reads this one.
         warnings.filterwarnings(
             "ignore", r"Found unexpected adapter keys: \['[\w.]+score.weight'\]"
