@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from strop.engine import Engine
     from strop.inference.report import Report
     from strop.inference.results import Results
+    from strop.inference.tasks import Classifier, Embedder, Reranker
     from strop.runs.folder import Run
 
-__all__ = ["StropError", "evaluate", "export", "infer", "load", "train"]
+__all__ = ["StropError", "evaluate", "export", "infer", "load", "load_task", "train"]
 
 # OpenMP reads this when torch loads it. By default its idle threads spin for milliseconds, and the
 # many short kernels of a step then crawl whenever another program wants a core.
@@ -81,3 +82,14 @@ def export(config: str | PathLike[str] | None = None, /, **options: Any) -> Path
     from strop.inference.export import run_export
 
     return run_export(parsed)
+
+
+def load_task(model: str | PathLike[str], **options: Any) -> Embedder | Classifier | Reranker:
+    """A model that embeds, classifies or reranks, as its files or `task_type` say."""
+    from strop.options import parse_options
+    from strop.options.tasks import TaskOptions
+
+    parsed = parse_options(TaskOptions, {"model": model, **options})
+    from strop.inference import tasks
+
+    return tasks.load_task(parsed)

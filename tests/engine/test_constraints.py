@@ -151,13 +151,16 @@ def test_a_row_that_is_not_finite_ends_only_its_sequence(tiny, backend):
         assert (failed.finish_reason, failed.token_ids) == ("error", [])
         assert "not finite" in failed.error
         assert [completion.token_ids for completion in others] == expected
+    for call in engine.generate, engine.stream:
+        with pytest.raises(strop.StropError, match="not finite"):
+            list(call([[9]]))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
 def test_beams_equal_transformers(tmp_path, family):
     stop_ids = [EOS, END, *range(100, 125)]  # so many that some beams end early
     folder = write_tiny_model(tmp_path, family, eos=stop_ids)
-    engine = strop.load(folder, dtype="float32", infer_backend="transformers")
+    engine = strop.load(folder, dtype="float32")
     network = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     settings = {"num_beams": 4, "max_new_tokens": 8, "min_new_tokens": 2, "repetition_penalty": 1.2}
     prompts = [PROMPT, PROMPT[:7]]

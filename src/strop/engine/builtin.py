@@ -5,6 +5,7 @@ from itertools import accumulate, compress
 
 import torch
 
+from strop.engine.beams import search_beams
 from strop.engine.pages import pages_for
 from strop.engine.protocol import Engine
 from strop.engine.runner import Runner
@@ -93,7 +94,10 @@ class BuiltinEngine(Engine):
                 f"{room}. Ask for fewer new tokens, or raise kv_cache_tokens."
             )
         for group in groups:
-            self.scheduler.add(group)
+            if group[0].options.num_beams > 1:
+                search_beams(self.model, group)
+            else:
+                self.scheduler.add(group)
 
     def _cancel(self, sequences: set[Sequence]) -> None:
         self.scheduler.cancel(sequences)

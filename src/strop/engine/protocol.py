@@ -81,7 +81,7 @@ class Engine(ABC):
         groups = self._sequences(requests, streams_text=False)
         for _ in self._run(groups):
             pass
-        return [[s.completion for s in group if s.completion] for group in groups]
+        return [[_sound(s.completion) for s in group if s.completion] for group in groups]
 
     @contextmanager
     def session(self) -> Iterator[Session]:
@@ -149,7 +149,7 @@ class Engine(ABC):
                 sequence = groups[prompt][sample]
                 with self._lock:
                     completion = sequence.completion
-                    text = completion.text if completion else sequence.text.settled
+                    text = _sound(completion).text if completion else sequence.text.settled
                 sent[prompt, sample] = max(length, len(text))
                 if completion:
                     del sent[prompt, sample]
@@ -195,3 +195,9 @@ class Engine(ABC):
         if all(isinstance(token, Integral) for token in prompt):
             return [int(token) for token in prompt]
         return self.renderer.prompt_ids(read_messages(list(prompt)))
+
+
+def _sound(completion: Completion) -> Completion:
+    if completion.error:
+        raise StropError(completion.error)
+    return completion

@@ -17,6 +17,8 @@ def task_of(options: TaskOptions) -> TaskType:
 
 
 def load_task(options: TaskOptions) -> Embedder | Classifier | Reranker:
+    if options.int8_weights or options.speculative_model:
+        raise StropError("int8_weights and speculative_model are for models that write text.")
     files = ModelFiles(locate(options))
     match files.task if options.task_type == "auto" else options.task_type:
         case "embedding":

@@ -26,7 +26,7 @@ class CausalReader:
         scoring = Scoring("score", self.renderer.labels, is_trained=False) if scores else None
         self.model = load_model(source, self.renderer, options, scoring=scoring)
         self.tokenizer, self.longest = self.renderer.tokenizer, self.renderer.context_length
-        self.vocabulary_size: int = self.model.network.config.get_text_config().vocab_size
+        self.vocabulary_size = self.model.vocabulary
         self._encoder = Encoder(self.renderer, DataOptions(model="-", dataset=[{}], stage="rm"))
         self._budget = options.max_step_tokens
 
