@@ -22,15 +22,13 @@ DIGIT = {"enum": [1, 2, 3]}
 ADD = {"name": "add", "parameters": {"properties": {"a": DIGIT}, "required": ["a"]}}
 ADD["parameters"]["additionalProperties"] = False
 TOOLS = [{"type": "function", "function": ADD}]
+STRICT_TOOLS = [{"type": "function", "function": {"strict": True} | ADD}]
 GREETING, THOUGHT = "你好 \U0001f44b\U0001f3fd ok", "想 <b"
-CALLS = [add_call(a=1), add_call(a=2)]
+CALLS = {"role": "assistant", "content": "Wait", "tool_calls": [add_call(a=1), add_call(a=2)]}
 ROWS = [
     {"messages": chat("Hi", GREETING)},
     {"messages": chat("Why?", f"<think>\n{THOUGHT}\n</think>\n\nSo.")},
-    {
-        "tools": TOOLS,
-        "messages": [*chat("Sum?"), {"role": "assistant", "content": "Wait", "tool_calls": CALLS}],
-    },
+    *({"tools": tools, "messages": [*chat("Sum?"), CALLS]} for tools in (TOOLS, STRICT_TOOLS)),
 ]
 OPENS_THOUGHT = "{% if opens and add_generation_prompt %}<think>{{ '\\n' }}{% endif %}"
 QUEUE, BODY = 256, 50_000
@@ -154,8 +152,8 @@ def test_reasoning_is_set_apart(server, opens):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_tool_calls_are_parsed_and_can_be_sent_back(server, strict):
-    tools = [{"type": "function", "function": ADD | {"strict": strict}}]
+def test_tool_calls_are_parsed_and_can_be_sent_back(server, engine, strict):
+    tools = STRICT_TOOLS if strict else TOOLS
     (choice,) = both_ways(server, "Sum?", tools=tools).choices
     assert (choice.message.content, choice.finish_reason) == ("Wait", "tool_calls")
     assert arguments(choice) == [{"a": 1}, {"a": 2}]
@@ -166,7 +164,8 @@ def test_tool_calls_are_parsed_and_can_be_sent_back(server, strict):
         for call in choice.message.tool_calls
     ]
     history = [*chat("Sum?"), choice.message, *results]
-    assert ask(server, history, tools=tools, max_tokens=1).usage.completion_tokens == 1
+    expected = engine.renderer.prompt_ids([*chat("Sum?"), CALLS, *results], tools)
+    assert ask(server, history, tools=tools, max_tokens=1).usage.prompt_tokens == len(expected)
 
 
 def test_tool_choice(server):

@@ -13,7 +13,8 @@ def serve(options: ServeOptions) -> None:
     """Returns after Ctrl-C or SIGTERM."""
     key = api_key(options)
     with listen(options.host, options.port) as listener, suppress(KeyboardInterrupt):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.default_int_handler)
         from strop.server.launch import launch  # slow, so a bad address is reported first
 
         launch(options, listener, key)

@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from strop.errors import suggestion
@@ -100,7 +109,7 @@ class Function(Fields):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool = False
+    strict: StrictBool = False
 
 
 class ToolFields(Fields):
@@ -108,12 +117,21 @@ class ToolFields(Fields):
     function: Function
 
 
+def _checked(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool stays as it was written: a template shows its keys in their order, as in training."""
+    ToolFields.model_validate(tool)
+    return tool
+
+
+CheckedTool = Annotated[dict[str, Any], AfterValidator(_checked)]
+
+
 class ChatFields(GenerationFields):
     messages: Messages
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Annotated[list[ToolFields], Field(max_length=128)] = []
+    tools: Annotated[list[CheckedTool], Field(max_length=128)] = []
     tool_choice: Literal["auto", "none", "required"] | ToolFields = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}

@@ -44,12 +44,12 @@ def chat_prompts(fields: ChatFields, engine: Engine, dialect: Dialect) -> Prompt
         raise ApiError(400, "max_tokens and max_completion_tokens differ.", "max_tokens")
     offered = [] if fields.tool_choice == "none" else fields.tools
     ids = engine.renderer.prompt_ids(
-        text_messages(fields.messages), _tools(offered), **_variables(fields, dialect)
+        text_messages(fields.messages), read_tools(offered), **_variables(fields, dialect)
     )
     calling, schema = _calling(fields, dialect), _schema(fields)
     forced = fields.tool_choice not in ("auto", "none")
     settings: dict[str, Any] = {"top_logprobs": fields.top_logprobs}
-    if forced or schema is not None or any(tool.function.strict for tool in offered):
+    if forced or schema is not None or any(tool["function"].get("strict") for tool in offered):
         if fields.ignore_eos:
             raise ApiError(400, "ignore_eos can't be used with a forced format.", "ignore_eos")
         settings["grammar"] = AnswerGrammar(dialect, ids).lark(schema, calling, forced)
@@ -155,7 +155,7 @@ def _calling(fields: ChatFields, dialect: Dialect) -> Calling | None:
     if choice == "none" or (choice == "auto" and not tools):
         return None
     if isinstance(choice, ToolFields):
-        tools = [tool for tool in tools if tool.function.name == choice.function.name]
+        tools = [tool for tool in tools if tool["function"]["name"] == choice.function.name]
         parallel = False
     if not tools:
         raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
@@ -166,12 +166,4 @@ def _calling(fields: ChatFields, dialect: Dialect) -> Calling | None:
             "name a tool.",
             "tool_choice",
         )
-    return Calling(dialect.call_tags or HERMES, [_written(tool) for tool in tools], parallel)
-
-
-def _tools(tools: list[ToolFields]) -> list[dict[str, Any]] | None:
-    return read_tools([_written(tool) for tool in tools])
-
-
-def _written(tool: ToolFields) -> dict[str, Any]:
-    return tool.model_dump(exclude={"function": {"strict"}})
+    return Calling(dialect.call_tags or HERMES, tools, parallel)
