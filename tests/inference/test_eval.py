@@ -149,14 +149,37 @@ def test_an_rl_run_brings_its_rewards_and_notices_changed_data(llama):
         strop.evaluate(model=run)
 
 
+def test_a_runs_own_code_runs_only_when_allowed(llama):
+    Path("mine.py").write_text(
+        "open('imported', 'w').close()\ndef one(completions):\n    return [1] * len(completions)\n"
+    )
+    rows = {"dataset": sums(2), "val_dataset": sums(3), "max_completion_length": 2}
+    run = strop.train(model=llama, eval_metrics="mine.py:one", dtype="float32", **rows)
+    Path("imported").unlink()
+    with pytest.raises(StropError, match=r"rewards run code: .*mine\.py:one"):
+        strop.evaluate(model=run)
+    assert not Path("imported").exists()
+    assert strop.evaluate(model=run, trust_remote_code=True, dtype="float32")["one"].rows == 3
+
+
+def test_a_reward_model_and_a_metric_that_scores_nothing(llama):
+    pair = {"prompt": "Q", "chosen": "a", "rejected": "b"}
+    judge = strop.train(stage="rm", model=llama, dataset=[pair], dtype="float32")
+    report = strop.evaluate(model=llama, dataset=[pair], reward_model=judge, regex="a", **QUICK)
+    [line] = strop.infer(model=judge, dataset=[pair], dtype="float32")
+    assert report["model"].model.value == pytest.approx(line["response"], abs=1e-5)
+    with pytest.raises(StropError, match="No row got a score"):
+        strop.evaluate(model=llama, dataset=[pair], metric=lambda completions: [None], **QUICK)
+
+
 def test_a_classifier_gets_its_accuracy(llama):
     rows = [{"text": f"{i} {word}", "label": word} for i in range(6) for word in ("bad", "fine")]
     settings = {"max_steps": 12, "learning_rate": 0.01, "dtype": "float32"}
     run = strop.train(model=llama, task_type="seq_cls", dataset=rows, **settings)
-    labels = ["bad", "fine", 0, "BAD", "unknown", None]
+    labels = ["bad", "fine", 0, "BAD", "unknown", 0.5, None]
     report = strop.evaluate(model=run, dataset=[{"text": "1 bad", "label": x} for x in labels])
     found = report["acc"]
-    assert (found.model.value, found.rows, found.left_out, found.base) == (0.75, 4, 2, None)
+    assert (found.model.value, found.rows, found.left_out, found.base) == (0.75, 4, 3, None)
     last = read(report.path / "responses.jsonl")[-1]
     assert last["response"] == "bad"
     assert sum(last["probabilities"].values()) == pytest.approx(1)

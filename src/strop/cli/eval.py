@@ -8,7 +8,6 @@ from strop.cli.parser import Call
 from strop.console import printable
 from strop.options import parse_options
 from strop.options.inference import EvalOptions
-from strop.runs.folder import json_line
 
 if TYPE_CHECKING:
     from strop.inference.intervals import Estimate
@@ -25,7 +24,7 @@ def run(call: Call) -> None:
 
     report = run_evaluation(options)
     if "json" in call.switches:
-        print(json.dumps(json.loads(json_line(report.as_json()))))
+        print(json.dumps(report.as_json()))
         return
     print(printable(f"Model: {report.model}"))
     if report.base_model:

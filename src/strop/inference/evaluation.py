@@ -12,7 +12,7 @@ from strop.inference.grading import Grader, Grades, samples_of
 from strop.inference.job import Job, default_name
 from strop.inference.measures import Measure, measure, measure_perplexity, pass_rates, row_means
 from strop.inference.metrics import PERPLEXITY
-from strop.inference.predictors import Likelihood, predictor_for
+from strop.inference.predictors import DocumentLikelihood, Likelihood, predictor_for
 from strop.inference.report import Report, claimed, write_report
 from strop.inference.results import Results
 from strop.inference.rows import Rows
@@ -38,7 +38,8 @@ def run_evaluation(options: EvalOptions) -> Report:
     if others or options.reward_funcs or options.reward_model:
         answering = [Job(predictor_for(model), rows) for model in models]
         grader = Grader(answering[0].predictor, rows, options.reward_model)
-    reading = [Job(Likelihood(model), rows) for model in models if wants_perplexity]
+    likelihood = DocumentLikelihood if training and training.stage == "pt" else Likelihood
+    reading = [Job(likelihood(model), rows) for model in models if wants_perplexity]
 
     jobs = answering + reading
     default = origin.results_folder(options) / f"eval-{default_name(jobs)}"
@@ -49,11 +50,13 @@ def run_evaluation(options: EvalOptions) -> Report:
         sums = [_losses(results) for results in losses]
         measures = dict(_measures(grades, options))
         measures |= {PERPLEXITY: measure_perplexity(*sums)} if sums else {}
-        names = [model.adapter or model.model for model in models]
-        notes = list(_notes(answers, grades, sums))
-        report = Report(folder.resolve(), *(*names, None)[:2], len(rows), measures, notes)
+        name, *base = (model.adapter or model.model for model in models)
+        notes = list(_notes(answers, grades, sums, options))
+        report = Report(folder.resolve(), name, next(iter(base), None), len(rows), measures, notes)
         write_report(report, rows, answers, grades, sums)
     say(f"Responses, scores and the report are in {report.path}")
+    if not any(found.model for found in measures.values()):
+        raise StropError(f"No row got a score for {', '.join(measures)}.")
     return report
 
 
@@ -87,8 +90,12 @@ def _measures(grades: list[Grades], options: EvalOptions) -> Iterator[tuple[str,
             yield f"{name} pass@{k}", measure(*rates)
 
 
-def _notes(answers: list[Results], grades: list[Grades], sums: list[np.ndarray]) -> Iterator[str]:
+def _notes(
+    answers: list[Results], grades: list[Grades], sums: list[np.ndarray], options: EvalOptions
+) -> Iterator[str]:
     """What a reader of the figures has to know."""
+    if answers and options.n > 1 and not options.sampling.temperature:
+        yield "A row's responses are not independent samples, which pass@k assumes."
     for whose, results, own in zip(("model", "base model"), answers, grades, strict=False):
         reasons = (s.get("finish_reason") for line in results for s in samples_of(line))
         if cut := sum(reason == "length" for reason in reasons):

@@ -1,7 +1,7 @@
 """Scores a result file with metrics and rewards. What can't be scored gets no score, not 0."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from strop.data.conversation import Conversation
 from strop.errors import StropError
 from strop.inference.job import check_some_row
-from strop.inference.metrics import load_metrics
+from strop.inference.metrics import METRICS, load_metrics
 from strop.inference.predictors import Answers, Classes, Predictor
 from strop.inference.predictors.base import chunks
 from strop.inference.results import Results
@@ -34,15 +34,16 @@ class Grader:
             raise StropError(f"Metrics score texts and classes, not task_type {options.task_type}.")
         self._predictor, self._rows, self._reward_model = predictor, rows, reward_model
         self._training = options.as_training("grpo")
-        functions = load_metrics(options.reward_funcs, self._training)
-        weights = options.reward_weights or [1.0] * len(functions)
-        self._has_total = len(functions) + bool(reward_model) > 1
-        for name, function in load_metrics(options.metric, self._training).items():
-            functions.setdefault(name, function)
-        self._has_total &= TOTAL not in functions
+        rewards = [spec for spec in options.reward_funcs if spec not in METRICS]
+        if options.reward_weights and rewards != options.reward_funcs:
+            raise StropError("acc and rouge take no weight. Give them as metric.")
+        extra = [spec for spec in options.metric if spec not in options.reward_funcs]
+        functions = load_metrics(options.reward_funcs + extra, self._training)
+        weights = options.reward_weights or [1.0] * len(rewards)
+        self._has_total = len(rewards) + bool(reward_model) > 1 and TOTAL not in functions
         for name, function in functions.items():
             if isinstance(function, BuiltIn):
-                check_some_row(rows, lambda row, f=function: f.expected(self._read(row)))  # type: ignore[misc]
+                check_some_row(rows, partial(self._expected, function))
                 functions[name] = _WherePossible(function)
         first = next(filter(None, map(self._read_if_possible, rows)))
         weights = weights + [0.0] * (len(functions) - len(weights))
@@ -79,6 +80,9 @@ class Grader:
             read.answer_start, read.prompt_is_text = len(read.messages), True
             read.solution = "chosen" if read.rejected else read.target
         return read
+
+    def _expected(self, reward: BuiltIn, row: NumberedRow) -> Any:
+        return reward.expected(self._read(row))
 
     def _read_if_possible(self, row: NumberedRow) -> Conversation | None:
         try:

@@ -1,5 +1,6 @@
 """One model on some rows, into one result file. Run again, it goes on where it was."""
 
+import gc
 import hashlib
 import json
 import time
@@ -47,6 +48,7 @@ class Job:
                 say(f"{path} has {writer.rows:,} of {total:,} rows already.")
             if writer.rows < total:
                 self._write_rest(writer)
+                gc.collect()  # frees the weights before the next job loads its own
         if writer.errors == total:
             raise StropError(f"Every row in {path} has an error. For one, {writer.first_error}")
         if writer.errors:

@@ -105,7 +105,12 @@ def parsed_answer(text: str) -> Message:
         return {"role": "assistant", "content": text}
 
 
-ROUGES = {"rouge-1": partial(rouge_n, 1), "rouge-2": partial(rouge_n, 2), "rouge-l": rouge_l}
+ROUGES: dict[str, Callable[[Words, Words], float]] = {
+    "rouge-1": partial(rouge_n, 1),
+    "rouge-2": partial(rouge_n, 2),
+    "rouge-l": rouge_l,
+}
+METRICS = ("acc", "rouge", *ROUGES)
 PERPLEXITY = "perplexity"
 
 
@@ -114,7 +119,7 @@ def load_metrics(
 ) -> dict[str, RewardFunction]:
     """By name, with reward functions first, and in their order."""
     own: dict[str, RewardFunction] = {}
-    rewards, known = [], ["acc", "rouge", *ROUGES, PERPLEXITY, *BUILT_IN]
+    rewards, known = [], [*METRICS, PERPLEXITY, *BUILT_IN]
     for spec in specs:
         if spec == "acc":
             own["acc"] = Acc(options)
@@ -137,4 +142,4 @@ def load_metrics(
 
 def reads_tokens(specs: list[str | RewardFunction]) -> bool:
     """Whether any of these may need the ids that were sampled."""
-    return any(spec not in ("acc", "rouge", *ROUGES, "accuracy", "exact_match") for spec in specs)
+    return any(spec not in (*METRICS, "accuracy", "exact_match") for spec in specs)

@@ -11,12 +11,11 @@ from strop.inference.tasks import task_of
 from strop.options import TrainOptions, parse_options
 from strop.options.inference import EvalOptions, JobOptions
 from strop.options.rewards import RewardOptions
-from strop.rl.environments import World
 from strop.runs.folder import CONFIG, STATUS, Run
 from strop.runs.source import locate
 
 RESULTS = "results"
-_HELD_OUT = ("dataset", "val_dataset", "dataset_dir", "columns", "max_samples", "max_length")
+_HELD_OUT = ("dataset", "val_dataset", "dataset_dir", "columns", "max_samples")
 
 
 def run_folder(options: JobOptions) -> Path | None:
@@ -34,7 +33,9 @@ def training_of(options: JobOptions) -> TrainOptions | None:
     if not (folder := run_folder(options)):
         return None
     with located(str(folder / CONFIG)):
-        return parse_options(TrainOptions, {}, folder / CONFIG)
+        # Only the caller can allow code to run: the folder may be someone else's.
+        trust = {"trust_remote_code": options.trust_remote_code}
+        return parse_options(TrainOptions, trust, folder / CONFIG)
 
 
 def with_held_out_rows(
@@ -45,14 +46,16 @@ def with_held_out_rows(
         raise StropError("Give a dataset. Only a run with val_size or val_dataset brings its own.")
     say("Evaluating on the run's held-out rows.")
     values = {name: getattr(training, name) for name in _HELD_OUT}
+    if training.stage == "pt":  # documents are split there, which changes their loss
+        values["max_length"] = training.max_length
     if training.val_dataset:
         return _with_defaults(options, values | {"dataset": []}), None
     if changed := options.model_fields_set & {"dataset_dir", "columns", "max_samples"}:
         raise StropError(f"{changed.pop()} needs a dataset: the run's rows are read as it did.")
+    if training.tools:
+        raise StropError("Give a dataset. The run's rows were prompted with its tools.")
     renderer = Renderer(locate(training), training)
-    data = Preparation(training).run(
-        renderer, World(training).schemas(), bool(training.eval_metrics)
-    )
+    data = Preparation(training).run(renderer, None, bool(training.eval_metrics))
     trained_on = Run(Path(str(run_folder(options)))).status.get("data")
     if trained_on not in (None, data.train.fingerprint):
         raise StropError(
@@ -72,6 +75,14 @@ def with_own_rewards(options: EvalOptions, training: TrainOptions) -> EvalOption
         )
     if not (training.reward_funcs or training.reward_model or training.eval_metrics):
         return options
+    specs = map(str, training.reward_funcs + training.eval_metrics)
+    if (
+        code := [s for s in specs if ":" in s or s == "code_tests"]
+    ) and not training.trust_remote_code:
+        raise StropError(
+            f"The run's rewards run code: {', '.join(code)}. Give those that you want as "
+            "reward_funcs, or allow all with trust_remote_code."
+        )
     values = {name: getattr(training, name) for name in RewardOptions.model_fields}
     values |= {"reward_model": training.reward_model, "metric": training.eval_metrics}
     values |= {"max_new_tokens": training.max_completion_length, "stop": training.stop}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from strop.errors import StropError
 from strop.inference.grading import Grades
 from strop.inference.measures import ROUNDING, Measure, row_means
 from strop.inference.metrics import PERPLEXITY
-from strop.inference.results import JobId, Results, locked, writing
+from strop.inference.results import JobId, Results, locked, read_lines, writing
 from strop.inference.rows import Rows
 from strop.runs.folder import Record, json_line
 
@@ -35,11 +35,11 @@ class Report:
     @property
     def changed(self) -> Iterator[Record]:
         """The rows on which the two models score differently."""
-        return iter(Results(self.path / CHANGED, 0, 0) if self.base_model else ())
+        return read_lines(self.path / CHANGED)
 
     def as_json(self) -> dict[str, Any]:
         metrics = {name: measure.as_json() for name, measure in self.metrics.items()}
-        return vars(self) | {"path": str(self.path), "metrics": metrics}
+        return json.loads(json_line(vars(self) | {"metrics": metrics}))  # without infinities
 
 
 @contextmanager
@@ -73,16 +73,16 @@ def write_report(
     readers = [iter(results) for results in answers]
     with _replacing(report.path / SCORES) as scores, _replacing(report.path / CHANGED) as changed:
         for index, row in enumerate(rows):
-            own, *base = ({n: float(v[index]) for n, v in of.items()} for of in values)
-            line = {"row": row.number, "scores": own} | ({"base_scores": base[0]} if base else {})
+            mine, *base = ({n: float(v[index]) for n, v in of.items()} for of in values)
+            line = {"row": row.number, "scores": mine} | ({"base_scores": base[0]} if base else {})
             scores.write(json_line(line))
             written = [next(reader) for reader in readers]
             # All perplexities change, so they count only where there is nothing else.
-            names = own.keys() - {PERPLEXITY} or own.keys()
-            if base and any(abs(own[name] - base[0][name]) > ROUNDING for name in names):
+            names = mine.keys() - {PERPLEXITY} or mine.keys()
+            if base and any(abs(mine[name] - base[0][name]) > ROUNDING for name in names):
                 changed.write(json_line(line | {"place": row.row.place} | _texts(written)))
     with _replacing(report.path / REPORT) as file:
-        file.write(json.dumps(json.loads(json_line(report.as_json())), indent=2) + "\n")
+        file.write(json.dumps(report.as_json(), indent=2) + "\n")
 
 
 def _texts(lines: list[Record]) -> Record:
@@ -95,7 +95,7 @@ def _texts(lines: list[Record]) -> Record:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Any]:
+def _replacing(path: Path) -> Iterator[TextIO]:
     draft = path.with_name(f".{path.name}.partial")
     with writing(path):
         with draft.open("w", encoding="utf-8") as file:

@@ -41,8 +41,12 @@ class Results:
         return self.rows
 
     def __iter__(self) -> Iterator[Record]:
-        with self.path.open("rb") as file:
-            yield from map(json.loads, file)
+        return read_lines(self.path)
+
+
+def read_lines(path: Path) -> Iterator[Record]:
+    with path.open("rb") as file:
+        yield from map(json.loads, file)
 
 
 class ResultWriter:

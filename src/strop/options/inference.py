@@ -36,6 +36,7 @@ class ChatOptions(SamplingOptions, TaskOptions):
         return SamplingOptions.model_construct(**values)
 
     def _check_beams(self) -> None:
+        """Only the sampling options can clash with beams."""
         self.sampling._check_beams()
 
 
@@ -69,8 +70,8 @@ class JobOptions(RewardOptions, ReadingOptions, RowOptions, ChatOptions):
     def as_training(self, stage: str) -> TrainOptions:
         """For readers and rewards, which take a run's options."""
         shared = {n: v for n, v in self if n in TrainOptions.model_fields and n != "task_type"}
-        own = {"stage": stage, "max_completion_length": self.max_new_tokens}
-        return TrainOptions.model_construct(**shared | own)
+        shared |= {"stage": stage, "max_completion_length": self.max_new_tokens}
+        return TrainOptions.model_construct(**shared)
 
 
 class InferOptions(JobOptions):
@@ -103,4 +104,6 @@ class EvalOptions(JobOptions):
     def _enough_samples(self) -> Self:
         if "n" in self.model_fields_set and max(self.pass_at, default=1) > self.n:
             raise ValueError(f"pass_at {max(self.pass_at)} needs that many samples: raise n")
+        if self.pass_at and self.num_beams > 1:
+            raise ValueError("pass_at needs independent samples, which num_beams does not give")
         return self

@@ -26,9 +26,12 @@ def read_conversation(cells: dict[str, Any], spelling: Spelling, stage: str) -> 
     if media := fields.first(MEDIA):
         raise StropError(f"the column '{fields.names[media]}' holds media. Strop trains on text.")
     has_chat = fields.first((*TURNS, *PROMPTS, "input", "chosen"))
-    if stage == "unlabelled" and "label" not in fields:  # for a classifier that is in use
-        return _judged(fields, bool(has_chat))
-    if stage in ("classes", "unlabelled"):
+    if stage == "unlabelled":  # for a classifier that is in use, a label is optional
+        try:
+            return _labelled(fields, bool(has_chat))
+        except StropError:
+            return _judged(fields, bool(has_chat))
+    if stage == "classes":
         return _labelled(fields, bool(has_chat))
     if stage == "pt" or (stage == "sft" and not has_chat and "text" in fields):
         return Conversation([], text=_document(fields), unused=fields.unused())

@@ -2,15 +2,22 @@
 
 from strop.inference.predictors.answers import Answers
 from strop.inference.predictors.base import Predictor
-from strop.inference.predictors.likelihood import Likelihood
+from strop.inference.predictors.likelihood import DocumentLikelihood, Likelihood
 from strop.inference.predictors.readings import Classes, Embeddings, Relevance
 from strop.inference.tasks import task_of
 from strop.options.inference import JobOptions
 
-__all__ = ["Answers", "Classes", "Likelihood", "Predictor", "predictor_for"]
+__all__ = ["Answers", "Classes", "DocumentLikelihood", "Likelihood", "Predictor", "predictor_for"]
+
+_KINDS: dict[str, type[Predictor]] = {
+    "causal_lm": Answers,
+    "embedding": Embeddings,
+    "seq_cls": Classes,
+    "reranker": Relevance,
+    "generative_reranker": Relevance,
+}
 
 
 def predictor_for(options: JobOptions) -> Predictor:
     task = task_of(options)
-    kinds = {"causal_lm": Answers, "embedding": Embeddings, "seq_cls": Classes}
-    return kinds.get(task, Relevance)(options.model_copy(update={"task_type": task}))
+    return _KINDS[task](options.model_copy(update={"task_type": task}))

@@ -38,7 +38,7 @@ class Answers(Predictor):
         most_slots = MOST_BATCHES_AHEAD * options.max_batch_size
         with engine.session() as session:
             # A fault of the options, such as a bad schema, is the job's and not each row's.
-            session.cancel(session.submit([Request([0], options.sampling)])[0])
+            session.cancel(session.submit([Request([0], self.sampling)])[0])
             while True:
                 # A second batch waits in the engine, in case all of the first ends in one step.
                 while (
@@ -77,7 +77,7 @@ class Answers(Predictor):
                 "seed": options.seed << 40 | row.number,
                 "max_new_tokens": min(options.max_new_tokens, engine.longest - len(ids)),
             }
-            [sequences] = session.submit([Request(ids, options.sampling.model_copy(update=own))])
+            [sequences] = session.submit([Request(ids, self.sampling.model_copy(update=own))])
         except StropError as error:
             return _Slot(row.number, self.failure(row, error))
         line: Record = {"prompt": conversation.written_prompt, "prompt_tokens": len(ids)}

@@ -18,7 +18,7 @@ class Predictor(ABC):
     """Making one loads no weights. They live only as long as `predict` runs."""
 
     def __init__(self, options: JobOptions) -> None:
-        self.options = options
+        self.options, self.sampling = options, options.sampling
 
     @abstractmethod
     def read(self, row: NumberedRow) -> Conversation: ...

@@ -51,3 +51,7 @@ class Likelihood(Predictor):
         if (longest := max(len(draft.token_ids) for draft in drafts)) > limit:
             raise too_long(longest, limit)
         return [make_sample(conversation.row, draft.token_ids, draft.trained) for draft in drafts]
+
+
+class DocumentLikelihood(Likelihood):
+    stage = "pt"  # where a lone prompt is a document too

@@ -156,5 +156,5 @@ def _as_label(written: str, labels: list[str]) -> str:
 
 
 def _short(numbers: np.ndarray) -> list[float]:
-    """Nine decimals, where a float32 would be written with seventeen digits."""
-    return numbers.astype(float).round(9).tolist()
+    """The fewest digits that give the same float32, instead of seventeen."""
+    return list(map(float, numbers.astype(np.float32).astype(str).tolist()))
