@@ -11,7 +11,16 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 from tokenizers.trainers import BpeTrainer
 from transformers import PreTrainedTokenizerFast
 
@@ -38,11 +47,14 @@ _SPECIAL = """
 """
 
 
-def write_model(folder, family, template, splitting, **settings):
-    """`splitting` is a regex of byte-level BPE, or where SentencePiece adds a space."""
-    tokenizer = _sentencepiece(splitting) if splitting.isalpha() else _byte_level(splitting)
+def write_model(folder, family, template, splitting, whole_words=False, **settings):
+    """`splitting` is a regex of byte-level BPE (empty for SmolLM's way), or where SentencePiece
+    adds a space."""
+    tokenizer = (
+        _sentencepiece(splitting) if splitting.isalpha() else _byte_level(splitting, whole_words)
+    )
     tokenizer.add_special_tokens(_SPECIAL.split())
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    tokenizer.add_tokens([AddedToken(f"<{end}tool_call>", normalized=False) for end in ("", "/")])
     if splitting != QWEN:
         tokenizer.post_processor = processors.TemplateProcessing(
             "<s> $A", special_tokens=[("<s>", 0)]
@@ -63,14 +75,17 @@ def _learn(tokenizer, **settings):
     tokenizer.train_from_iterator(corpus, trainer)
 
 
-def _byte_level(regex):
-    tokenizer = Tokenizer(models.BPE(ignore_merges=regex != QWEN))
-    split = pre_tokenizers.Split(Regex(regex), "isolated")
+def _byte_level(regex, whole_words):
+    tokenizer = Tokenizer(models.BPE(ignore_merges=whole_words))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     # It learns merges across digits and words, so that a wrong split shows.
     tokenizer.pre_tokenizer = as_bytes
     _learn(tokenizer, special_tokens=_SPECIAL.split(), initial_alphabet=as_bytes.alphabet())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+    if regex:
+        steps = [pre_tokenizers.Split(Regex(regex), "isolated"), as_bytes]
+    else:
+        steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 

@@ -33,18 +33,20 @@ def rope(kind, **settings):
 SHORT = {"original_max_position_embeddings": 512}
 LLAMA3 = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)
 BIASES = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
-WHOLE = {"sliding_window": None}
+WHOLE, WORDS = {"sliding_window": None}, {"whole_words": True}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 DATED = {"chat_template_kwargs": {"date_string": "1 May 2020"}}
 # name: (family, template, splitting, settings, options, whether Ollama can be given tools)
 MODELS = {
     "qwen2": ("qwen2", "qwen2_5", QWEN, {"layer_types": ["full_attention"] * 2}, {}, True),
     "qwen3": ("qwen3", "qwen3", QWEN, rope("yarn", **SHORT), NO_THINKING, True),
-    "llama3": ("llama", "llama3_2", LLAMA, LLAMA3, DATED | {"system": SYSTEM}, False),
+    "llama3": ("llama", "llama3_2", LLAMA, LLAMA3 | WORDS, DATED | {"system": SYSTEM}, False),
     "mistral": ("mistral", "mistral_7b_v0_3", "first", WHOLE, {"system": SYSTEM}, False),
-    "nemo": ("mistral", "mistral_nemo", TEKKEN, WHOLE | {"head_dim": 32}, {}, False),
-    "llama2": ("llama", "mistral", "legacy", BIASES | rope("linear"), {}, False),
-    "tinyllama": ("llama", "tinyllama", "first", {}, {}, False),
+    "nemo": ("mistral", "mistral_nemo", TEKKEN, WHOLE | WORDS | {"head_dim": 32}, {}, False),
+    "llama2": ("llama", "mistral", "legacy", BIASES | rope("linear"), {}, True),
+    "tinyllama": ("llama", "tinyllama", "first", {}, {}, True),
+    "smollm": ("llama", "smollm2", "", {}, {}, True),
+    "smaug": ("llama", "llama3", LLAMA, {}, {}, True),
     "always": ("llama", "smollm2", "always", {}, {}, True),
 }
 
@@ -71,6 +73,7 @@ def check_ollama_prompts(ollama, name, renderer, takes_tools):
         assert found in (expected, expected.removeprefix("<s>"), f" {expected}")
         counted = ollama.chat(name, messages, most=1, tools=tools)["prompt_eval_count"]
         assert counted == len(renderer.prompt_ids(messages, tools))
+    assert ("tools" in ollama.post("/api/show", model=name)["capabilities"]) == takes_tools
 
 
 @pytest.fixture(scope="module")

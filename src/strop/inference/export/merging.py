@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from strop.console import say
 from strop.data.renderer import Renderer
 from strop.errors import StropError
 from strop.inference.export.checking import Probe
 from strop.model.adapters import load_adapter, read_adapter_config
+from strop.model.hardware import free_memory
 from strop.model.loading import _load_network
 from strop.model.scores import Scoring, attach_head, saved_head
 from strop.options.data import TokenizerOptions
@@ -60,7 +61,7 @@ def origin_of(source: Source) -> Source | None:
     """The model that the run started from, if it is still there."""
     run = run_of(source)
     with suppress(StropError, ValueError):
-        given = {name: run.get(name) for name in ("model", "adapter")}
+        given: dict[str, Any] = {name: run.get(name) for name in ("model", "adapter")}
         origin = locate(TokenizerOptions(**given, trust_remote_code=source.trust_remote_code))
         return origin if find_file(origin.base, "config.json") else None
     return None
@@ -69,6 +70,7 @@ def origin_of(source: Source) -> Source | None:
 def merge(source: Source, renderer: Renderer) -> Merged:
     probe = Probe.of(renderer)
     with loading(source.name):
+        _note_memory(source)
         saved = saved_head(source)
     # A head with a bias is kept in a file of its own, beside a model that still writes text.
     scores = bool(saved) and "bias" not in saved
@@ -103,6 +105,18 @@ def merge(source: Source, renderer: Renderer) -> Merged:
 def load_float32(source: Source, scoring: Scoring | None = None) -> Any:
     with loading(source.name):
         return _load_network(source, torch.float32, scoring, None, torch.device("cpu")).eval()
+
+
+def _note_memory(source: Source) -> None:
+    """A process that runs out is killed with no word of why. Swap may still get it through."""
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(
+            mergeable_config(source), trust_remote_code=source.trust_remote_code
+        )
+    if (needed := 4 * outline.num_parameters()) > (free := free_memory(torch.device("cpu"))):
+        say(
+            f"Merging in fp32 needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} are free."
+        )
 
 
 def _labels(source: Source, renderer: Renderer, count: int) -> list[str]:

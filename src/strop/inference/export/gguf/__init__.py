@@ -102,7 +102,10 @@ class GgufExport:
             writer.close()
 
     def _quantize(self, whole: Path, path: Path) -> None:
-        command = [str(self.quantizer), whole.resolve(), path.resolve(), self.storage.upper()]
+        command = [
+            *map(str, (self.quantizer, whole.resolve(), path.resolve())),
+            self.storage.upper(),
+        ]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             reason = "\n".join(result.stderr.strip().splitlines()[-3:])

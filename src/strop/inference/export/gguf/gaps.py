@@ -20,7 +20,8 @@ Part = tuple[str, str]  # its kind, and its text
 _ROLES = {"s": "system", "u": "user", "t": "tool"}
 _PLAIN = "u", "su", "uau", "suau", "uauau", "suauau"
 _WITH_TOOLS = "u", "su", "uau", "uct", "suctau", "uCttct", "uxtau"
-_UNUSUAL = "au", "sau", "uasu", "usu", "uctu"  # many templates refuse these
+# Many templates refuse these.
+_UNUSUAL, _UNUSUAL_WITH_TOOLS = ("au", "sau", "uasu", "usu"), ("uctu",)
 _TOOLS = [TOOL | {"function": TOOL["function"] | {"name": name}} for name in ("probe", "other")]
 
 
@@ -42,6 +43,7 @@ def learn_layout(template: ChatTemplate) -> Layout:
             continue
         with suppress(StropError):
             gaps = _extended(gaps, template, _WITH_TOOLS, late, with_tools=True)
+            gaps = _extended(gaps, template, _UNUSUAL_WITH_TOOLS, late, with_tools=True)
         for chat in _UNUSUAL:
             with suppress(StropError):
                 gaps = _extended(gaps, template, (chat,), late)

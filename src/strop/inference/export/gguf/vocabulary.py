@@ -120,6 +120,9 @@ class Vocabulary:
     def _adds_space(self, normalizers: list[Any], splits: list[Any], prompt: list[int]) -> bool:
         """llama.cpp puts a space at the start and after each added token, or nowhere."""
         if normalizers in ([_PREPEND, _REPLACE], [_REPLACE]) and not splits:
+            spaced = [token.content for token in self.added.values() if token.normalized]
+            if spaced and _PREPEND in normalizers:
+                raise _unwritable(f"the token {spaced[0]}, which is only found after a space")
             return _PREPEND in normalizers
         if normalizers or [(s["type"], s.get("split")) for s in splits] != [("Metaspace", False)]:
             raise _unwritable(f"the pre-tokenizer {json.dumps([*normalizers, *splits]):.300}")
