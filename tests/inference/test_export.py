@@ -161,6 +161,20 @@ def test_scoring_models_load_as_classifiers(tiny, tmp_path, options):
         strop.export(model=run, output_dir=tmp_path / "gguf", format="gguf")
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_llamafactorys_resized_vocabulary_is_kept(llama, tmp_path):
+    (network := plain(llama)).resize_token_embeddings(320, mean_resizing=False)
+    network.save_pretrained(tmp_path / "resized")
+    whole = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
+    adapter = peft_adapter(tmp_path / "resized", tmp_path / "adapter", **whole)
+    (tokenizer := byte_tokenizer()).add_tokens(["<new>"])
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    folder = strop.export(model=llama, adapter=tmp_path / "adapter", output_dir=tmp_path / "out")
+    ids = AutoTokenizer.from_pretrained(folder).encode("<new>")
+    assert ids == [0, 260]
+    torch.testing.assert_close(logits(plain(folder), ids), logits(adapter, ids), atol=1e-4, rtol=0)
+
+
 def test_llamafactorys_value_head_is_kept(llama, tmp_path):
     peft_adapter(llama, tmp_path / "adapter", target_modules=["q_proj"])
     head = {"v_head.summary.weight": torch.randn(1, 64), "v_head.summary.bias": torch.randn(1)}

@@ -38,6 +38,11 @@ def test_the_file_holds_the_merged_weights(llama, tmp_path, rate, kind, stored):
     assert str(tmp_path.parent) not in f"{fields}{(tmp_path / 'out/Modelfile').read_text()}"
 
 
+def test_an_update_of_unknown_size_stays_in_float32(llama, tmp_path):
+    merged = strop.export(model=llama, output_dir=tmp_path / "hf")
+    assert {tensor.tensor_type.name for tensor in export(merged, tmp_path)[1].values()} == {"F32"}
+
+
 def test_the_context_ends_where_a_sliding_window_would_start(tiny, tmp_path):
     assert export(tiny("mistral"), tmp_path)[0]["llama.context_length"] == 9
 

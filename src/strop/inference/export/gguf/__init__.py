@@ -12,7 +12,7 @@ from gguf.constants import GGML_QUANT_VERSION
 from strop.console import say
 from strop.data.renderer import Renderer
 from strop.errors import StropError
-from strop.inference.export.checking import Report
+from strop.inference.export.checking import Probe, Report
 from strop.inference.export.gguf.architecture import Architecture
 from strop.inference.export.gguf.modelfile import modelfile
 from strop.inference.export.gguf.vocabulary import Vocabulary
@@ -58,9 +58,7 @@ class GgufExport:
 
     def write(self, draft: Path) -> Report:
         network, probe, *_ = merge(self.source, self.renderer)
-        storage, path = self.storage, draft / WEIGHTS
-        if storage == "auto":
-            storage = "float16" if probe.is_affordable(network, "float16") else "float32"
+        storage, path = self._storage(network, probe), draft / WEIGHTS
         if storage in _TYPES:
             self._write_file(network, storage, path)
         else:
@@ -75,6 +73,15 @@ class GgufExport:
         except StropError as error:
             say(f"There is no Modelfile for Ollama: {error}")
         return report
+
+    def _storage(self, network: Any, probe: Probe) -> str:
+        if self.storage != "auto":
+            return self.storage
+        is_full = self.architecture.config.dtype == torch.float32
+        if is_full and probe.effect is None and self.source.settings():  # Strop tuned it
+            say("With no base model to compare with, the weights stay in float32. See gguf_type.")
+            return "float32"
+        return "float16" if probe.is_affordable(network, "float16") else "float32"
 
     def _write_file(self, network: Any, storage: str, path: Path) -> None:
         """One tensor at a time, so that there is no second copy of the model."""
