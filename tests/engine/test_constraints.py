@@ -153,7 +153,7 @@ def test_a_row_that_is_not_finite_ends_only_its_sequence(tiny, backend):
         assert [completion.token_ids for completion in others] == expected
     for call in engine.generate, engine.stream:
         with pytest.raises(strop.StropError, match="not finite"):
-            list(call([[9]]))
+            list(call([[9]], max_new_tokens=2))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])

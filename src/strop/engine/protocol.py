@@ -39,11 +39,12 @@ class Session:
     def submit(self, requests: list[Request], streams_text: bool = False) -> list[list[Sequence]]:
         """Each sequence gets its `completion` in a later `step`."""
         groups = self._engine._sequences(requests, streams_text)
-        self.unfinished.update(sequence for group in groups for sequence in group)
-        with self._engine._lock:
-            self._engine._require_awake()
-            self._engine._start(groups)
+        self._start(groups)
         return groups
+
+    def resume(self, cancelled: list[Sequence]) -> None:
+        """They go on from the tokens that they have."""
+        self._start([[sequence] for sequence in cancelled])
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         """Give all the sequences of a request together: they share its prompt's pass."""
@@ -57,6 +58,12 @@ class Session:
             self._engine._require_awake()
             self._engine._step()
         self.unfinished = {sequence for sequence in self.unfinished if not sequence.completion}
+
+    def _start(self, groups: list[list[Sequence]]) -> None:
+        with self._engine._lock:
+            self._engine._require_awake()
+            self._engine._start(groups)
+        self.unfinished.update(sequence for group in groups for sequence in group)
 
 
 class Engine(ABC):

@@ -107,8 +107,7 @@ class WritingLane(Lane):
         try:
             yield
         finally:
-            self._session.unfinished.update(others)
-            self.engine._start([[sequence] for sequence in others])
+            self._session.resume(others)
 
 
 class ReadingLane(Lane):
