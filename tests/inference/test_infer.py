@@ -286,10 +286,10 @@ def test_tool_calls_are_parsed_and_scored(tmp_path, capsys):
 
 
 def test_metrics_are_printed_and_leave_out_rows_without_an_answer(llama, capsys):
-    rows = [{"prompt": "a", "answer": answer} for answer in ("猫坐", "猫跑", None)]
+    rows = [{"prompt": "a", "answer": answer} for answer in ("猫e\u0301", "猫跑", None)]
     data = write_rows(Path("rows.jsonl"), rows)
     assert (
-        main(command(llama, "--dataset", data, "--regex", "猫坐", "--metric", "acc", "rouge")) == 0
+        main(command(llama, "--dataset", data, "--regex", "猫é", "--metric", "acc", "rouge")) == 0
     )
     table = [line.split() for line in capsys.readouterr().out.splitlines()[1:5]]
     figures = {cells[0]: (cells[1], *cells[-2:]) for cells in table}

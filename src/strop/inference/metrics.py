@@ -68,6 +68,11 @@ def _references(row: Conversation, metric: str) -> list[str]:
     return [final_answer(Episode(solution_text(one, metric))) for one in written]
 
 
+def _composed(text: str) -> str:
+    """An accent may be written as a character of its own."""
+    return unicodedata.normalize("NFC", text)
+
+
 class Acc(BuiltIn):
     """The same text, or, if the row's answer calls tools, the same calls."""
 
@@ -77,7 +82,7 @@ class Acc(BuiltIn):
 
     def __call__(self, row: Conversation, episode: Episode) -> float:
         if not reference_calls(row):
-            return float(final_answer(episode) in self.expected(row))
+            return float(_composed(final_answer(episode)) in map(_composed, self.expected(row)))
         made = parsed_answer(episode.text).get("tool_calls", [])
         return float([call["function"] for call in made] == self.expected(row))
 
