@@ -23,6 +23,7 @@ SAMPLING = {
 @pytest.fixture
 def always_speculates(monkeypatch):
     monkeypatch.setattr(Pacer, "note", lambda *_: None)
+    monkeypatch.setattr("strop.engine.pacing.SMALL_BATCH", 999)
 
 
 def draws(engine, sampling="plain", prompts=PROMPTS):
@@ -83,10 +84,12 @@ def test_the_pacer_follows_what_pays():
             pacer.note(*((tokens, 1.5) if pacer.speculates else (1, 1)))
         return np.mean(ways)
 
-    pacer = Pacer()
+    pacer = Pacer(batch_size=1)
     assert share_of_speculation(3000, tokens=1.1) < 0.03
     share_of_speculation(1100, tokens=3)
     assert share_of_speculation(3000, tokens=3) > 0.97
+    pacer = Pacer(batch_size=32)
+    assert share_of_speculation(500, tokens=1.1) == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strop.data.renderer import Renderer
-from strop.data.templates.calls import CALL_TAGS, HERMES
+from strop.data.templates.calls import CALL_TAGS, HERMES, THINK, read_answer
 from strop.engine.grammar import Constraint
 from strop.options import EngineOptions, SamplingOptions
 from strop.runs.source import locate
 from strop.server.answers import AnswerReader, Calling
-from strop.server.dialect import THINK, Dialect
+from strop.server.dialect import Dialect
 from strop.server.grammar import AnswerGrammar
 from support import EOS, add_call, byte_tokenizer, chat
 
@@ -125,6 +125,8 @@ def test_a_templates_own_answer_is_read_back(name, reasons, roomy, tmp_path):
     calling = Calling(dialect.call_tags, TOOLS, True)
     found = read(written(renderer, text), thinking, calling, dialect.thought)
     assert found == thought | {"tool_calls": values}
+    whole = read_answer(written(renderer, text), TOOLS)  # as RL and batch inference read it
+    assert [call["function"]["arguments"] for call in whole["tool_calls"]] == values
 
 
 def test_a_form_that_can_not_be_read_is_noticed(roomy, tmp_path):

@@ -12,6 +12,7 @@ from strop.data.conversation import Message, Tool
 from strop.data.draft import Terminator
 from strop.data.pieces import PieceTokenizer
 from strop.data.templates import ChatTemplate, install_template
+from strop.data.templates.calls import starts_a_tag
 from strop.data.templates.habits import ANSWER, QUESTION
 from strop.errors import StropError
 from strop.options.data import DataOptions, TokenizerOptions
@@ -19,8 +20,6 @@ from strop.runs.folder import FORMAT_VERSION
 from strop.runs.source import SETTINGS, Source, find_file, loading
 
 UNLIMITED = 2**20  # the context of a model that states none
-# These stay in decoded text even as special tokens: answers are parsed by them.
-TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
 
 class Renderer:
@@ -51,7 +50,8 @@ class Renderer:
         sample = self.template.render([QUESTION, ANSWER, QUESTION, ANSWER])
         texts = f"{sample}{self.tokenizer.chat_template}"
         added = self.tokenizer.added_tokens_decoder
-        self.hidden_ids = {i for i, t in added.items() if t.special and t.content not in TAGS}
+        # Tags stay in decoded text even as special tokens: answers are parsed by them.
+        self.hidden_ids = {i for i, t in added.items() if t.special and not starts_a_tag(t.content)}
         # The added tokens that the template is written with.
         self.marker_ids = [i for i, t in added.items() if t.content.strip() and t.content in texts]
         self.pieces = PieceTokenizer(self.tokenizer, self.marker_ids, sample)

@@ -4,7 +4,6 @@ The model still draws every token, with the same random numbers. A guess that eq
 spares a pass, so the output is the same with any guesser, and with none.
 """
 
-from collections import defaultdict
 from typing import Protocol
 
 from strop.engine.pacing import Pacer
@@ -74,11 +73,13 @@ class Speculation:
         self.guesser, self.most = guesser, most
         self.guessed = self.accepted = 0
         self._hits = self._tries = 1.0
-        self._pacers: dict[int, Pacer] = defaultdict(Pacer)
+        self._pacers: dict[int, Pacer] = {}
 
     def pacer(self, batch_size: int) -> Pacer:
         """A guess is nearly free in a small batch, and costs a token's work in a large one."""
-        return self._pacers[batch_size.bit_length()]
+        if (size := 1 << batch_size.bit_length() - 1) not in self._pacers:
+            self._pacers[size] = Pacer(size)
+        return self._pacers[size]
 
     def extend(self, spans: list[Span], pool: PagePool, step_tokens: int) -> list[Span]:
         """Adds guesses to the spans of a decoding step, as far as there is room."""

@@ -54,10 +54,6 @@ def load_adapter(network: Any, name: str, config: Any, trainable: bool) -> Any:
         warnings.filterwarnings("error", message=".*missing adapter keys")
         # A score head is loaded apart.
         warnings.filterwarnings("ignore", message=r".*keys: \['[\w.]+\.score\.weight'\] while")
-        # `attach_head` reads this one.
-        warnings.filterwarnings(
-            "ignore", r"Found unexpected adapter keys: \['[\w.]+score.weight'\]"
-        )
         return PeftModel.from_pretrained(
             network, name, config=config, is_trainable=trainable, torch_device="cpu"
         )

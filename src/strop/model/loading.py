@@ -74,7 +74,7 @@ def _load(
     trains_base = training is not None and training.tuner_type in ("full", "freeze")
     stored = torch.float32 if trains_base else dtype
     with loading(source.name):
-        network = _load_network(source, stored, scoring, _bits(options), device)
+        network = load_network(source, stored, scoring, _bits(options), device)
     if fused_only and not is_llama_shaped(network):
         raise UnsupportedError
     with loading(source.name), torch.random.fork_rng(devices=[]):
@@ -126,7 +126,7 @@ def _add_noise(network: Any, options: TrainOptions) -> None:
         add_neftune(network, options.neftune_noise_alpha)
 
 
-def _load_network(
+def load_network(
     source: Source,
     dtype: torch.dtype,
     scoring: Scoring | None,

@@ -77,7 +77,8 @@ class Player:
         reply = Future[Reply]()
         message, text = {"role": "assistant", "content": play.episode.text}, play.episode.text
         try:
-            message = read_answer(text) if self.world.tools or play.conversation.tools else message
+            if self.world.tools or play.conversation.tools:
+                message = read_answer(text, play.conversation.tools or ())
         except StropError as error:
             if self.world.tools:
                 reply.set_result(

@@ -7,13 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from strop.data.conversation import Tool
-from strop.data.templates.calls import Call, CallTags, read_calls
+from strop.data.templates.calls import Call, CallTags, ThoughtTags, read_calls
 from strop.errors import StropError
-
-
-class ThoughtTags(NamedTuple):
-    opening: str
-    closing: str
 
 
 class Calling(NamedTuple):

@@ -1,16 +1,11 @@
 """How a model marks its reasoning and its tool calls, found from its chat template."""
 
 from strop.data.renderer import Renderer
-from strop.data.templates.calls import CALL_TAGS, CallTags
+from strop.data.templates.calls import CALL_TAGS, THINK, THOUGHT_TAGS, CallTags
 from strop.data.templates.habits import CALL, QUESTION, TOOL
 from strop.errors import StropError
-from strop.server.answers import AnswerReader, Calling, ThoughtTags
+from strop.server.answers import AnswerReader, Calling
 
-THINK = ThoughtTags("<think>", "</think>")
-_OTHER_THOUGHT_TAGS = (
-    ThoughtTags("[THINK]", "[/THINK]"),  # Mistral
-    ThoughtTags("<|channel>thought", "<channel|>"),  # Gemma 4
-)
 _SYSTEM = {"role": "system", "content": "ProbeRule"}
 
 
@@ -20,9 +15,8 @@ class Dialect:
         self.template = str(renderer.tokenizer.chat_template)
         added = renderer.tokenizer.added_tokens_decoder
         self.token_of: dict[str, int] = {token.content: i for i, token in added.items()}
-        self.thought = next((t for t in _OTHER_THOUGHT_TAGS if t.closing in self.template), THINK)
+        self.thought = next((t for t in THOUGHT_TAGS if t.closing in self.template), THINK)
         self.reasons = self.thought.closing in self.template
-        self._keep_in_text(*self.thought)
 
         call = self._sample_call()
         self.arguments_key = "parameters" if '"parameters"' in call else "arguments"
@@ -50,15 +44,9 @@ class Dialect:
     def _reads(self, call: str, tags: CallTags) -> bool:
         if tags.opening not in call:
             return False
-        self._keep_in_text(tags.opening, tags.closing, *tags.inner)
         renderer = self._renderer
         ids = [t for t in renderer.pieces.encode([call])[0] if t not in renderer.stop_ids]
         text = renderer.decode(ids).rpartition(self.thought.closing)[2]
         found = AnswerReader(self.thought, False, Calling(tags, [TOOL], True)).read(text, True)
         functions = [one["function"] for one in found.get("tool_calls", ())]
         return functions == [CALL["tool_calls"][0]["function"]]
-
-    def _keep_in_text(self, *tags: str) -> None:
-        """Decoding drops special tokens, and these may be or start with one."""
-        kept = {i for text, i in self.token_of.items() if any(t.startswith(text) for t in tags)}
-        self._renderer.hidden_ids -= kept

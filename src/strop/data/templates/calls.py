@@ -1,4 +1,4 @@
-"""Finds the tool calls in what a model wrote."""
+"""How models mark reasoning and tool calls, and the calls in what one wrote."""
 
 import ast
 import json
@@ -20,6 +20,17 @@ class CallTags(NamedTuple):
     inner: tuple[str, ...] = ()  # any of these may be a special token too
 
 
+class ThoughtTags(NamedTuple):
+    opening: str
+    closing: str
+
+
+THINK = ThoughtTags("<think>", "</think>")
+THOUGHT_TAGS = (
+    ThoughtTags("[THINK]", "[/THINK]"),  # Mistral
+    ThoughtTags("<|channel>thought", "<channel|>"),  # Gemma 4
+    THINK,
+)
 _QUOTE = '<|"|>'
 HERMES = CallTags(
     "<tool_call>", "</tool_call>", ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
@@ -33,7 +44,10 @@ CALL_TAGS = (
     CallTags("", ""),  # Llama 3
 )
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
+_ALL_TAGS = [
+    *(tag for tags in THOUGHT_TAGS for tag in tags),
+    *(tag for tags in CALL_TAGS for tag in (tags.opening, tags.closing, *tags.inner)),
+]
 # A call whose values are written without quotes, and one of its arguments: Qwen's, then GLM's.
 _MARKED_UP = [
     (re.compile(call, re.DOTALL), re.compile(argument, re.DOTALL))
@@ -51,15 +65,24 @@ _BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:]+)\s*:")
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
-def read_answer(text: str) -> Message:
-    """Calls are in <tool_call> tags, or the whole text as JSON.
+def starts_a_tag(token: str) -> bool:
+    return any(tag.startswith(token) for tag in _ALL_TAGS)
+
+
+def read_answer(text: str, tools: Iterable[Tool] = ()) -> Message:
+    """Calls are in any of `CALL_TAGS`, or the whole text as JSON.
 
     It raises StropError for tags that hold no call.
     """
-    thought, end, rest = text.rpartition("</think>")  # a call that is only thought of is none
-    if tagged := _TAGGED.findall(rest):
-        calls = [call for inner in tagged for call in read_calls(inner)]
-        return _message(thought + end + _TAGGED.sub("", rest).strip(), calls)
+    # A call that is only thought of is none.
+    closing = next((tags.closing for tags in THOUGHT_TAGS if tags.closing in text), THINK.closing)
+    thought, end, rest = text.rpartition(closing)
+    for opening, closing, _ in CALL_TAGS:
+        if opening and opening in rest:
+            ending = re.escape(closing) if closing else f"(?={re.escape(opening)})"
+            tagged = re.compile(f"{re.escape(opening)}(.*?)(?:{ending}|$)", re.DOTALL)
+            calls = [call for inner in tagged.findall(rest) for call in read_calls(inner, tools)]
+            return _message(thought + end + tagged.sub("", rest).strip(), calls)
     if re.search(r'"(arguments|parameters)"', rest):
         with suppress(StropError):
             return _message(thought + end, rest)

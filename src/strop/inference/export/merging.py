@@ -16,7 +16,7 @@ from strop.errors import StropError
 from strop.inference.export.checking import Probe
 from strop.model.adapters import load_adapter, read_adapter_config
 from strop.model.hardware import free_memory
-from strop.model.loading import _load_network
+from strop.model.loading import load_network
 from strop.model.scores import Scoring, attach_head, saved_head
 from strop.options.data import TokenizerOptions
 from strop.runs.folder import CHECKPOINTS, CONFIG, STATUS, Run
@@ -104,7 +104,7 @@ def merge(source: Source, renderer: Renderer) -> Merged:
 
 def load_float32(source: Source, scoring: Scoring | None = None) -> Any:
     with loading(source.name):
-        return _load_network(source, torch.float32, scoring, None, torch.device("cpu")).eval()
+        return load_network(source, torch.float32, scoring, None, torch.device("cpu")).eval()
 
 
 def _note_memory(source: Source) -> None:
