@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from strop.data.renderer import TAGS, Renderer
+from strop.data.renderer import Renderer
 from strop.errors import StropError
 from strop.inference.export.prompting import CHATS, standalone_template
 
@@ -103,7 +103,7 @@ class Vocabulary:
         if token is None:
             return TokenType.UNUSED
         if index in self.added:
-            is_hidden = self.added[index].special and token not in TAGS
+            is_hidden = index in self.renderer.hidden_ids
             return TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
         is_byte = not self.splitting and re.fullmatch("<0x[0-9A-F]{2}>", token)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
