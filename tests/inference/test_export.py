@@ -18,10 +18,11 @@ from transformers import (
 
 import strop
 from strop.cli import main
-from strop.inference.export import merging
-from strop.inference.tasks import load_task
+from strop.inference.export import hf, merging
+from strop.inference.tasks import load_task, task_of
+from strop.model.scores import save_head
 from strop.options.tasks import TaskOptions
-from support import END, ROTARY, SIZES, TEMPLATE, byte_tokenizer, chat, sums, write_tiny_model
+from support import END, EOS, ROTARY, SIZES, TEMPLATE, byte_tokenizer, chat, sums, write_tiny_model
 
 QUICK = {"max_steps": 2, "batch_size": 2, "learning_rate": 1e-2, "dtype": "float32"}
 MARKED = [{"question": f"<new> {i}", "answer": f"{i} <new>"} for i in range(4)]
@@ -175,12 +176,63 @@ def test_llamafactorys_resized_vocabulary_is_kept(llama, tmp_path):
     torch.testing.assert_close(logits(plain(folder), ids), logits(adapter, ids), atol=1e-4, rtol=0)
 
 
-def test_llamafactorys_value_head_is_kept(llama, tmp_path):
+def test_llamafactorys_value_head_is_kept(llama, tmp_path, capsys):
     peft_adapter(llama, tmp_path / "adapter", target_modules=["q_proj"])
     head = {"v_head.summary.weight": torch.randn(1, 64), "v_head.summary.bias": torch.randn(1)}
     save_file(head, tmp_path / "adapter/value_head.safetensors")
     folder = strop.export(model=tmp_path / "adapter", output_dir=tmp_path / "out")
     torch.testing.assert_close(load_file(folder / "value_head.safetensors"), head)
+    for model in tmp_path / "adapter", folder:  # the file does not say whether PPO wrote it
+        assert [task_of(TaskOptions(model=model)) for _ in range(2)] == ["seq_cls"] * 2
+        assert " ".join(capsys.readouterr().err.split()).count("--task_type causal_lm") == 1
+        assert task_of(TaskOptions(model=model, task_type="causal_lm")) == "causal_lm"
+
+
+def test_another_tools_classifier_gives_the_same_once_exported(tmp_path):
+    base = write_tiny_model(
+        tmp_path / "base", "llama", None, problem_type="multi_label_classification"
+    )
+    network = AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    adapter = get_peft_model(network, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    adapter.save_pretrained(tmp_path / "adapter")
+    folder = strop.export(model=tmp_path / "adapter", output_dir=tmp_path / "out")
+    before, after = (strop.load_task(model) for model in (tmp_path / "adapter", folder))
+    items = ["hi", chat("Q", "A"), ids := [0, 50, EOS]]
+    assert after.labels == before.labels
+    assert (found := after.classify(items)) == pytest.approx(before.classify(items), abs=1e-5)
+    assert found[2] == pytest.approx(logits(adapter, ids).sigmoid().numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+def test_a_template_that_ends_in_the_pad_token_is_scored_there(tmp_path, tuner, monkeypatch):
+    template = TEMPLATE.replace("<|end|>{{ '\\n' }}", "</s>")
+    base = write_tiny_model(tmp_path / "base", "llama", template, eos=(EOS,))
+    pairs = [{"prompt": "Q", "chosen": "yes", "rejected": "no"}] * 2
+    run = trained(base, tmp_path / "run", pairs, stage="rm", tuner_type=tuner)
+    folder = run.path / "final"
+    if tuner == "lora":
+        folder = strop.export(model=run, output_dir=tmp_path / "out")
+        monkeypatch.setattr(hf, "save_head", lambda *given: save_head(*given[:3], []))
+        with pytest.raises(strop.StropError, match="last token"):
+            strop.export(model=run, output_dir=tmp_path / "padded")
+    answered = chat("Q", "yes")
+    ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(answered, return_dict=False)
+    score = logits(AutoModelForSequenceClassification.from_pretrained(folder), ids).item()
+    assert ids[-1] == EOS
+    assert score == pytest.approx(strop.load_task(run).classify([answered]).item(), abs=1e-4)
+
+
+def test_an_exports_system_prompt_can_be_replaced_or_removed(llama, tmp_path):
+    first = strop.export(model=llama, output_dir=tmp_path / "first", system="SECRET\n{#")
+    for system in "", "New":
+        again = strop.export(model=first, output_dir=tmp_path / f"again{system}", system=system)
+        assert not any(b"SECRET" in path.read_bytes() for path in again.iterdir())
+        messages = [{"role": "system", "content": system}] * bool(system) + chat("Q")
+        given = {"add_generation_prompt": True, "return_dict": False}
+        expected = byte_tokenizer().apply_chat_template(messages, **given)
+        tokenizer = AutoTokenizer.from_pretrained(again)
+        assert tokenizer.apply_chat_template(chat("Q"), **given) == expected
+        assert strop.load(first, system=system).renderer.prompt_ids(chat("Q")) == expected
 
 
 @pytest.mark.parametrize(("deviation", "dtype"), [(0.05, torch.bfloat16), (1e-6, torch.float32)])

@@ -19,7 +19,7 @@ from strop.model.head import Head, find_targets
 from strop.model.noise import NoisyPass, noisy
 from strop.model.prefix import Prefix
 from strop.model.readout import Readout
-from strop.model.scores import Scoring, save_head
+from strop.model.scores import Scoring, save_head, scored_inputs
 from strop.model.stacking import join_factors
 from strop.model.weights import TrainableWeights
 from strop.stream import Plan, Stream, Trunk, plan_micro_batches
@@ -113,7 +113,7 @@ class Model:
         else:
             self._save_weights(folder)
         if self.scoring:
-            save_head(self.network, self.scoring, folder)
+            save_head(self.network, self.scoring, folder, scored_inputs(self.renderer))
         self.renderer.save(folder)
 
     def _save_weights(self, folder: Path) -> None:

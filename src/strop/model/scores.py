@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from strop.console import say
+from strop.data.renderer import Renderer
+from strop.data.templates.habits import ANSWER, QUESTION
 from strop.errors import StropError
 from strop.runs.source import Source, find_file
 
@@ -49,8 +51,17 @@ def saved_head(source: Source) -> dict[str, Tensor]:
     return _value_head(source, Scoring("score")) or _score_head(source)
 
 
-def save_head(network: Any, scoring: Scoring, folder: Path) -> None:
-    """Beside a saved model or adapter, which a score head turns into Transformers' classifier."""
+def scored_inputs(renderer: Renderer) -> list[list[int]]:
+    """One for each way in which a head's input ends: an answer, a prompt, and plain text."""
+    answered = renderer.pieces.encode([renderer.template.render([QUESTION, ANSWER])])[0].tolist()
+    return [answered, renderer.prompt_ids([QUESTION]), renderer.text_ids("a")]
+
+
+def save_head(network: Any, scoring: Scoring, folder: Path, inputs: list[list[int]]) -> None:
+    """Beside a saved model or adapter, which a score head turns into Transformers' classifier.
+
+    That must read the last token of `inputs`, and would skip one that is its pad token.
+    """
     state = {name: value.detach().cpu() for name, value in network.score.state_dict().items()}
     if "bias" in state:
         named = {f"v_head.summary.{name}": value for name, value in state.items()}
@@ -71,6 +82,9 @@ def save_head(network: Any, scoring: Scoring, folder: Path) -> None:
         config["architectures"] = [f"{family}ForSequenceClassification"]
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
+        for part in config, config.get("text_config") or {}:
+            if part.get("pad_token_id") in [ids[-1] for ids in inputs]:
+                part["pad_token_id"] = None
     path.write_text(json.dumps(config, indent=2))
 
 

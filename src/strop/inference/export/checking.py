@@ -105,6 +105,19 @@ class Probe:
                 parametrize.remove_parametrizations(module, name, leave_parametrized=False)
 
 
+@torch.no_grad()
+def check_pooling(classifier: Any, inputs: list[list[int]]) -> None:
+    """Transformers chooses the token that gives the scores. Strop trained the last one."""
+    for ids in inputs:
+        last = Probe(torch.tensor([ids])).outputs(classifier, classifier.score)[-1:]
+        pooled = classifier(input_ids=torch.tensor([ids]), use_cache=False).logits
+        if not _distance(pooled, last) <= _LIMITS["float32"] * _size(last):
+            raise StropError(
+                "The export failed its check: Transformers would not score an input's last token. "
+                "Nothing was written."
+            )
+
+
 class _Rounding(nn.Module):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()

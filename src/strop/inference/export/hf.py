@@ -1,6 +1,7 @@
 """Exports a Transformers model."""
 
 import gc
+import json
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -14,14 +15,21 @@ from transformers import (
 )
 
 from strop.data.renderer import Renderer
+from strop.data.templates.choice import PLAIN
 from strop.errors import StropError
 from strop.inference.export.card import is_own_card, write_card
-from strop.inference.export.checking import Probe, Report
+from strop.inference.export.checking import Probe, Report, check_pooling
 from strop.inference.export.merging import Merged, load_float32, merge, mergeable_config, origin_of
-from strop.inference.export.prompting import CHATS, check_prompts, standalone_template
-from strop.model.scores import Scoring, attach_head, save_head
+from strop.inference.export.prompting import (
+    CHATS,
+    SKIP_DEFAULTS,
+    check_prompts,
+    standalone_template,
+)
+from strop.inference.tasks.files import ModelFiles
+from strop.model.scores import VALUE_HEAD, Scoring, attach_head, save_head, scored_inputs
 from strop.options.export import ExportOptions
-from strop.runs.source import Source, loading
+from strop.runs.source import SETTINGS, Source, find_file, loading
 
 # What Transformers, PEFT and Strop read from a model's folder.
 _FILES = """
@@ -38,6 +46,9 @@ class TransformersExport:
         self.config = mergeable_config(source)
         self.prompts = [renderer.prompt_ids(chat) for chat in CHATS]
         self.template = standalone_template(renderer)
+        self.is_foreign = not ModelFiles(source).is_tuned_here
+        # Others' classifiers were trained with Transformers' own choice of the token to read.
+        self.scored = [] if self.is_foreign else scored_inputs(renderer)
 
     @staticmethod
     def claims(path: Path) -> bool:
@@ -57,6 +68,8 @@ class TransformersExport:
             )
             check_prompts(tokenizer, self.prompts)
             report = probe.check(self._read_back(written, probe, scoring), storage)
+        if scoring and self.is_foreign and self.template == PLAIN:  # it had none to read by
+            (draft / "chat_template.jinja").unlink()
         write_card(draft, self.source, self.options, scoring, report)
         return report
 
@@ -88,10 +101,19 @@ class TransformersExport:
         network.save_pretrained(draft, state_dict=state, max_shard_size=self.options.max_shard_size)
         for shard in draft.glob("*.safetensors"):  # they are made readable by their owner only
             shutil.copymode(draft / "config.json", shard)
-        if merged.scoring:
-            save_head(network, merged.scoring, draft)
+        if merged.scoring and merged.head:
+            save_head(network, merged.scoring, draft, self.scored)
+        elif merged.scoring and (head := find_file(self.source.name, VALUE_HEAD)):
+            shutil.copyfile(head, draft / VALUE_HEAD)
+        self._save_prompting(draft)
+
+    def _save_prompting(self, draft: Path) -> None:
         self.renderer.tokenizer.chat_template = self.template
         self.renderer.save(draft)
+        settings = json.loads((draft / SETTINGS).read_bytes()) | {"is_foreign": self.is_foreign}
+        if SKIP_DEFAULTS in str(self.template):
+            settings["chat_template_kwargs"][SKIP_DEFAULTS] = True
+        (draft / SETTINGS).write_text(json.dumps(settings, indent=2))
 
     def _read_back(self, written: Source, probe: Probe, scoring: Scoring | None) -> torch.Tensor:
         if not scoring:
@@ -101,6 +123,7 @@ class TransformersExport:
             network = AutoModelForSequenceClassification.from_pretrained(
                 written.base, dtype=torch.float32, trust_remote_code=written.trust_remote_code
             )
+            check_pooling(network, self.scored)
         else:
             attach_head(network := load_float32(written, scoring), written, scoring)
         return probe.outputs(network, network.score)

@@ -1,16 +1,17 @@
 """What a model's small files say about it."""
 
 import json
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from safetensors import safe_open
 from transformers.models.auto import modeling_auto as auto
 
+from strop.console import say
 from strop.errors import StropError, first_line
 from strop.model.scores import VALUE_HEAD
 from strop.options.tasks import TaskType
-from strop.runs.source import SETTINGS, Source, find_file, loading
+from strop.runs.source import Source, find_file, loading
 
 
 class ModelFiles:
@@ -61,15 +62,21 @@ class ModelFiles:
 
     @cached_property
     def is_tuned_here(self) -> bool:
-        return find_file(self.source.name, SETTINGS) is not None
+        """An export of another tool's model is not: it reads its inputs as that model does."""
+        settings = self.source.settings()
+        return bool(settings) and not settings.get("is_foreign")
 
     @cached_property
     def has_reward_head(self) -> bool:
         """In the file that LLaMA-Factory writes. PPO's value head, in the same file, is none."""
+        return self._head_kind not in (None, "value")
+
+    @cached_property
+    def _head_kind(self) -> str | None:
         if not (path := find_file(self.source.name, VALUE_HEAD)):
-            return False
+            return None
         with loading(self.source.name), safe_open(path, "pt") as file:
-            return (file.metadata() or {}).get("kind") != "value"
+            return (file.metadata() or {}).get("kind", "unknown")
 
     @cached_property
     def task(self) -> TaskType:
@@ -80,6 +87,8 @@ class ModelFiles:
         if self.read("config_sentence_transformers.json").get("model_type") == "CrossEncoder":
             return "reranker"
         if self.adapter_config.get("task_type") == "SEQ_CLS" or self.has_reward_head:
+            if self._head_kind == "unknown":
+                _note_doubtful_head(self.source.name)
             return "seq_cls"
         if self.architecture.endswith("ForSequenceClassification") and "Pooling" not in modules:
             labels = self.config.get("id2label")
@@ -87,3 +96,11 @@ class ModelFiles:
             return "reranker" if has_one and self.is_encoder else "seq_cls"
         is_bare_encoder = self.is_encoder and not self.config.get("is_encoder_decoder")
         return "embedding" if modules or is_bare_encoder else "causal_lm"
+
+
+@cache  # a command asks for the task several times
+def _note_doubtful_head(name: str) -> None:
+    say(
+        f"{name} has a {VALUE_HEAD}, so it is read as a reward model. LLaMA-Factory's PPO runs "
+        "write that file too: for one of those, give --task_type causal_lm."
+    )
