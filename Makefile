@@ -15,7 +15,7 @@ demo: .venv/installed
 	.venv/bin/strop train examples/sums/grpo.yaml
 
 test: .venv/installed
-	.venv/bin/pytest -q -m "not slow"
+	.venv/bin/pytest -q -m "not slow" --numprocesses 2
 
 test-slow: .venv/installed programs
 	$(WITH_PROGRAMS) .venv/bin/pytest -q -m slow

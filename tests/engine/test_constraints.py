@@ -202,3 +202,16 @@ def test_a_transformers_step_is_one_token(tiny, family):
             row.log_softmax(0)[ids[i]].item() for i, row in zip(places, logits, strict=True)
         ]
         np.testing.assert_allclose(sequence.logprobs, expected, atol=1e-4)
+
+
+def test_a_long_chain_of_references_does_not_end_the_process(llama):
+    def chain(links, wrap):
+        defs = {f"d{i}": wrap({"$ref": f"#/$defs/d{i + 1}"}) for i in range(links)}
+        return {"$defs": defs | {f"d{links}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+    engine = strop.load(llama)
+    schema = chain(2000, lambda inner: {"type": "array", "items": inner})
+    assert engine.generate(["a"], json_schema=schema, max_new_tokens=3)[0][0].text.startswith("[")
+    for schema in chain(9000, dict), {"$ref": "#"}:
+        with pytest.raises(strop.StropError, match="can't be used"):
+            engine.generate(["a"], json_schema=schema)

@@ -1,5 +1,7 @@
 import json
 import math
+import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,11 @@ from transformers import AutoModelForCausalLM
 import strop
 from strop import StropError
 from strop.cli import main
+from strop.data.layouts import Spelling, read_conversation
+from strop.inference.metrics import Acc
 from strop.inference.predictors import answers
-from support import chat, plain_logprobs, samples_of, sums, write_rows
+from strop.rl.episode import Episode
+from support import TEMPLATE, chat, plain_logprobs, samples_of, sums, write_rows
 
 QUICK = {"max_new_tokens": 4, "dtype": "float32"}
 YES = [{"question": f"Is {i} fine?", "answer": "y"} for i in range(12)]
@@ -110,8 +115,9 @@ def test_any_reward_and_pass_at_k(llama):
 
 
 def test_responses_are_scored_again_without_the_model(llama, monkeypatch):
-    options = {"model": llama, "dataset": sums(3), "output_dir": "out"} | QUICK
-    strop.evaluate(metric="acc", **options)
+    options = {"model": llama, "dataset": sums(3)} | QUICK
+    first = strop.evaluate(metric="perplexity", **options)
+    assert strop.evaluate(metric=["acc", "perplexity"], **options).path == first.path
     monkeypatch.setattr(answers, "load_engine", None)
     report = strop.evaluate(metric=["length", "accuracy"], **options)
     assert report["length"].model.value == -1
@@ -168,6 +174,9 @@ def test_a_reward_model_and_a_metric_that_scores_nothing(llama):
     report = strop.evaluate(model=llama, dataset=[pair], reward_model=judge, regex="a", **QUICK)
     [line] = strop.infer(model=judge, dataset=[pair], dtype="float32")
     assert report["model"].model.value == pytest.approx(line["response"], abs=1e-5)
+    ranked = {"src": "Q", "response": ["b", "a"], "sort": [1, 2]}
+    [same] = strop.infer(model=judge, dataset=[ranked], dtype="float32")
+    assert same["rejected_response"] == line["rejected_response"]
     with pytest.raises(StropError, match="No row got a score"):
         strop.evaluate(model=llama, dataset=[pair], metric=lambda completions: [None], **QUICK)
 
@@ -186,9 +195,106 @@ def test_a_classifier_gets_its_accuracy(llama):
 
 
 @pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ({"prompt": "q", "completion": "bad", "label": False}, None),
+        ({"messages": chat("q", "bad"), "kto_tag": False, "solution": "good"}, "good"),
+        ({"prompt": "q", "completion": "good", "label": True}, "good"),
+        ({"src": "q", "response": ["bad", "good"], "sort": [1, 2]}, "good"),
+        ({"instruction": "q", "output": ["good", "bad"]}, "good"),
+        ({"messages": chat("q"), "chosen": "good", "rejected": "bad"}, "good"),
+        ({"prompt": "q", "answer": ["good", "fine"]}, ["good", "fine"]),
+    ],
+)
+def test_a_bad_answer_is_no_reference(cells, expected):
+    assert read_conversation(cells, Spelling(), "grpo").solution == expected
+
+
+def test_acc_reads_each_models_reasoning_and_calls():
+    row = read_conversation({"prompt": "q", "answer": "ok"}, Spelling(), "grpo")
+    assert Acc(None)(row, Episode("[THINK]hm[/THINK]ok")) == 1
+    tool = {"name": "f", "parameters": {"properties": {"zip": {"type": "string"}}}}
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"zip": "1"}}]}
+    row = read_conversation({"tools": [tool], "messages": [*chat("q"), call]}, Spelling(), "grpo")
+    text = "<tool_call><function=f><parameter=zip>1</parameter></function></tool_call>"
+    assert Acc(None)(row, Episode(text)) == 1
+
+
+def test_perplexity_takes_truncate_and_int8(llama):
+    options = {"model": llama, "dataset": [{"prompt": "x" * 200, "answer": "y"}], "max_length": 50}
+    exact, rounded = (
+        strop.evaluate(truncate=True, int8_weights=int8, **options | QUICK)[
+            "perplexity"
+        ].model.value
+        for int8 in (False, True)
+    )
+    assert exact != rounded == pytest.approx(exact, rel=0.1)
+
+
+def test_held_out_rows_depend_on_neither_seed_nor_day(llama, monkeypatch):
+    Path("dated.jinja").write_text(TEMPLATE.replace("<s>", "<s>{{ strftime_now('%d') }}"))
+    data = write_rows(Path("rows.jsonl"), sums(30))
+    options = {"model": llama, "max_steps": 1, "seed": 7, "dtype": "float32"}
+    run = strop.train(dataset=data, val_dataset=f"{data}#3", output_dir="a", **options)
+    found = strop.evaluate(model=run, seed=1, base_model="none", dtype="float32")["perplexity"]
+    assert found.model.value == pytest.approx(math.exp(run.validation[-1]["loss"]), rel=1e-4)
+    try:
+        monkeypatch.setenv("TZ", "AAA+12")
+        time.tzset()
+        run = strop.train(
+            dataset=data, val_size=3, chat_template="dated.jinja", output_dir="b", **options
+        )
+        monkeypatch.setenv("TZ", "AAA-12")
+        time.tzset()
+        assert strop.evaluate(model=run, base_model="none", dtype="float32")["perplexity"].rows == 3
+    finally:
+        monkeypatch.undo()
+        time.tzset()
+
+
+def test_an_adapter_on_another_base_is_compared_with_that(llama, run):
+    other = shutil.copytree(llama, Path("other").resolve())
+    report = strop.evaluate(model=other, adapter=run, dataset=sums(1), dtype="float32")
+    assert report.base_model == str(other)
+
+
+def test_a_reward_named_reward_and_a_threshold(llama):
+    def reward(completions):
+        return [0.7] * len(completions)
+
+    options = {"reward_funcs": [reward, "length"], "reward_weights": [2, 0], "pass_threshold": 0.5}
+    report = strop.evaluate(model=llama, dataset=sums(1), **options | QUICK)
+    assert report["total reward"].model.value == pytest.approx(1.4)
+    assert report["reward pass@1"].model.value == 1
+
+
+def test_rows_keep_their_columns_and_limits_whatever_the_cache(llama, capsys):
+    Path("data").mkdir()
+    write_rows(Path("data/a.jsonl"), [{"question": "x" * 900, "context": "c", "answer": "a"}])
+    options = {"model": llama, "dataset": "data", "result_path": "data/out.jsonl"} | QUICK
+    options |= {"truncate": True, "max_length": 512, "ignore_eos": True, "logit_bias": '{"5": 1}'}
+    with pytest.raises(StropError, match="raise kv_cache_tokens"):
+        strop.infer(kv_cache_tokens=128, **options)
+    for _ in range(2):
+        [line] = strop.infer(**options)
+        assert (line["completion_tokens"], line["columns"]) == (4, {"context": "c"})
+    assert "does not see these columns: context" in capsys.readouterr().err
+    assert main(["infer", "--model", str(llama), "--logprobs"]) == 2
+    assert "logprobs needs a dataset" in capsys.readouterr().err
+
+
+def test_a_pretraining_run_is_scored_on_answers_too(llama):
+    run = strop.train(model=llama, stage="pt", dataset=[{"text": "abc"}], dtype="float32")
+    assert strop.evaluate(model=run, dataset=sums(2), dtype="float32")["perplexity"].rows == 2
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"dataset": []}, "Give a dataset"),
+        ({"output_dir": "x" * 300}, "output_dir should be a path"),
+        ({"chat_template": "{% if messages %}" * 30}, "chat_template should be a path"),
+        ({"metric": "perplexity", "pass_threshold": 0.5}, "need a metric"),
         ({"pass_at": 4, "n": 2}, "raise n"),
         ({"metric": lambda absent: [0]}, "can't be called"),
         ({"task_type": "embedding"}, "not task_type embedding"),

@@ -233,6 +233,8 @@ def test_an_exports_system_prompt_can_be_replaced_or_removed(llama, tmp_path):
         tokenizer = AutoTokenizer.from_pretrained(again)
         assert tokenizer.apply_chat_template(chat("Q"), **given) == expected
         assert strop.load(first, system=system).renderer.prompt_ids(chat("Q")) == expected
+    further = trained(first, tmp_path / "further", system="New")
+    assert "SECRET" not in AutoTokenizer.from_pretrained(further.path / "final").chat_template
 
 
 @pytest.mark.parametrize(("deviation", "dtype"), [(0.05, torch.bfloat16), (1e-6, torch.float32)])

@@ -129,6 +129,32 @@ def test_a_templates_own_answer_is_read_back(name, reasons, roomy, tmp_path):
     assert [call["function"]["arguments"] for call in whole["tool_calls"]] == values
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_coder_v2", "glm4_7", "gemma4"])
+def test_arguments_keep_their_types(name, roomy, tmp_path):
+    renderer, _ = dialect_of(name, roomy, tmp_path)
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    values_and_types = {
+        "off": (False, {"type": "boolean"}),
+        "flags": ([True], {"type": "array", "items": {"type": "boolean"}}),
+        "none": (None, optional),
+        "zip": ("94107", optional),
+        "version": ("1.10", {"type": ["string", "null"]}),
+        "level": ("1", {"enum": ["1", "2"]}),
+    }
+    values = {key: value for key, (value, _) in values_and_types.items()}
+    types = {key: kind for key, (_, kind) in values_and_types.items()}
+    tools = [
+        {
+            "type": "function",
+            "function": ADD | {"parameters": {"type": "object", "properties": types}},
+        }
+    ]
+    answer = {"role": "assistant", "content": "", "tool_calls": [add_call(**values)]}
+    messages = renderer.template.prepare([*chat("Sum?"), answer], TOOLS)
+    text = written(renderer, renderer.template.turn(messages, tools=TOOLS)[1])
+    assert read_answer(text, tools)["tool_calls"] == [add_call(**values)]
+
+
 def test_a_form_that_can_not_be_read_is_noticed(roomy, tmp_path):
     assert dialect_of("deepseekv3_v5", roomy, tmp_path)[1].call_tags is None
 

@@ -63,13 +63,17 @@ def fail_on_poison(engine, monkeypatch, error):
     monkeypatch.setattr(engine.runner, "logits", failing)
 
 
-def test_a_step_that_fails_ends_only_the_request_that_caused_it(engine, monkeypatch, caplog):
-    groups = engine.generate(["a", "b"], temperature=0, max_new_tokens=30, ignore_eos=True)
+@pytest.mark.parametrize("max_step_tokens", [2048, 4])  # with 4, a prompt takes several steps
+def test_a_step_that_fails_ends_only_the_request_that_caused_it(
+    llama, max_step_tokens, monkeypatch, caplog
+):
+    engine = strop.load(llama, dtype="float32", max_step_tokens=max_step_tokens)
+    groups = engine.generate(["a" * 20, "b"], temperature=0, max_new_tokens=30, ignore_eos=True)
     fail_on_poison(engine, monkeypatch, RuntimeError("out of memory"))
 
     async def work(http):
         first, whole, streamed, last = await asyncio.gather(
-            complete(http, "a", n=2),
+            complete(http, "a" * 20, n=2),
             complete(http, POISON),
             complete(http, POISON, stream=True),
             complete(http, "b"),

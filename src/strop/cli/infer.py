@@ -5,6 +5,8 @@ from strop.errors import StropError
 from strop.options import parse_options
 from strop.options.inference import ChatOptions, InferOptions
 
+_FOR_CHAT = {*ChatOptions.model_fields, "dataset_dir"}  # LLaMA-Factory's configs imply the last
+
 
 def run(call: Call) -> None:
     options = parse_options(InferOptions, call.options, call.config)
@@ -13,7 +15,7 @@ def run(call: Call) -> None:
 
         if metrics := run_inference(options).metrics:
             print_measures(metrics)
-    elif needy := options.model_fields_set & {"result_path", "metric", "val_dataset_sample"}:
+    elif needy := options.model_dump(exclude_defaults=True).keys() - _FOR_CHAT:
         raise StropError(f"{min(needy)} needs a dataset. Leave it out to chat.")
     else:
         given = options.model_fields_set & ChatOptions.model_fields.keys()

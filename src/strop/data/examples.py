@@ -82,7 +82,8 @@ class ExampleMaker:
         self, conversation: Conversation, kept: Conversation | None, origin: int, made: ExampleBatch
     ) -> None:
         row, place = conversation.row, conversation.place
-        made.unused |= dict.fromkeys(conversation.unused)
+        if not self.options.samples_answers:  # rewards get every column
+            made.unused |= dict.fromkeys(conversation.unused)
         made.columns |= dict.fromkeys(kept.cells if kept else ())
         if self.options.stage == "sft" and conversation.desirable is False:
             cause = "its label says that the answer is bad. Stage kto can learn from it."

@@ -1,5 +1,7 @@
 """Makes drafts fit a length. A cut answer never ends in a terminator."""
 
+from collections.abc import Sequence
+
 from strop.data.draft import Draft, Span
 from strop.options import DataOptions
 
@@ -28,12 +30,23 @@ def truncate(drafts: list[Draft], limit: int, options: DataOptions, bos: int | N
         elif options.truncation_strategy == "balanced":
             kept = _balanced(guide, limit, from_last=options.mask_history)
         elif options.truncation_strategy == "left":
-            head = int(guide.token_ids[0] == bos)
-            kept = [(0, head), (len(guide.token_ids) - limit + head, len(guide.token_ids))]
+            kept = _end(guide.token_ids, limit, bos)
         else:
             kept = [(0, limit)]
         cut.append(_keep(draft, kept))
     return cut
+
+
+def keep_end(ids: list[int], limit: int, bos: int | None) -> list[int]:
+    if len(ids) <= limit:
+        return ids
+    return [token for first, last in _end(ids, limit, bos) for token in ids[first:last]]
+
+
+def _end(ids: Sequence[int], limit: int, bos: int | None) -> list[tuple[int, int]]:
+    """The last tokens, after any BOS token."""
+    head = int(ids[0] == bos)
+    return [(0, head), (len(ids) - limit + head, len(ids))]
 
 
 def _balanced(draft: Draft, limit: int, from_last: bool) -> list[tuple[int, int]]:

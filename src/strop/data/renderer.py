@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from strop.console import say
 from strop.data.conversation import Message, Tool
 from strop.data.draft import Terminator
 from strop.data.pieces import PieceTokenizer
-from strop.data.templates import ChatTemplate, install_template
 from strop.data.templates.calls import starts_a_tag
+from strop.data.templates.choice import install_template, with_defaults
 from strop.data.templates.habits import ANSWER, QUESTION
+from strop.data.templates.template import ChatTemplate
 from strop.errors import StropError
 from strop.options.data import DataOptions, TokenizerOptions
 from strop.runs.folder import FORMAT_VERSION
@@ -23,7 +25,10 @@ UNLIMITED = 2**20  # the context of a model that states none
 
 
 class Renderer:
-    def __init__(self, source: Source, options: TokenizerOptions) -> None:
+    def __init__(
+        self, source: Source, options: TokenizerOptions, date: datetime | None = None
+    ) -> None:
+        """`date` is what the chat template takes for now, in place of the clock."""
         trust = source.trust_remote_code
         with loading(source.name):
             config = AutoConfig.from_pretrained(source.base, trust_remote_code=trust)
@@ -36,16 +41,18 @@ class Renderer:
         self.context_length: int = limit or UNLIMITED
         self.adds_bos: bool = self.text_ids("a")[0] == self.tokenizer.bos_token_id
 
+        if saved := source.settings():  # they hold an export's defaults, which options may change
+            self.tokenizer.chat_template = with_defaults(self.tokenizer.chat_template, "")
         control_tokens = install_template(self.tokenizer, options.chat_template, self.adds_bos)
         self.new_ids: list[int] = []
         if isinstance(options, DataOptions):  # only training can give a new token meaning
             self._add_tokens(options.add_tokens, [*control_tokens, *options.add_special_tokens])
-        saved = source.settings()
         self.labels: list[str] = saved.get("labels", [])  # a classifier's
         self.template = ChatTemplate(
             self.tokenizer,
             saved.get("system") if options.system is None else options.system,
             saved.get("chat_template_kwargs", {}) | (options.chat_template_kwargs or {}),
+            date,
         )
         sample = self.template.render([QUESTION, ANSWER, QUESTION, ANSWER])
         texts = f"{sample}{self.tokenizer.chat_template}"

@@ -1,5 +1,7 @@
 """Generating text: one protocol, and the engines behind it."""
 
+from contextlib import suppress
+
 from strop.data.renderer import Renderer
 from strop.engine.builtin import BuiltinEngine
 from strop.engine.protocol import Delta, Engine
@@ -9,7 +11,7 @@ from strop.errors import StropError
 from strop.model import Model, load_model
 from strop.model.sharing import share_layouts
 from strop.options import EngineOptions
-from strop.runs.source import locate
+from strop.runs.source import Source, find_file, locate
 
 __all__ = [
     "BuiltinEngine",
@@ -32,10 +34,7 @@ def load_engines(
 ) -> tuple[Engine, dict[str, Engine]]:
     """The model's engine, and one for each named adapter, on one copy of the base weights."""
     source = locate(options)
-    sources = [
-        locate(options.model_copy(update={"model": source.base, "adapter": path}))
-        for path in adapters.values()
-    ]
+    sources = [_adapter_source(path, source, options) for path in adapters.values()]
     main = load_model(source, Renderer(source, options), options)
     models = [load_model(one, Renderer(one, options), options, lender=main) for one in sources]
     draft = _load_draft(main, options)
@@ -48,6 +47,16 @@ def load_engines(
 def engine_for(model: Model, options: EngineOptions) -> Engine:
     """An engine that samples from this very model, so it follows every update."""
     return _engine(model, options, _load_draft(model, options), sharers=1)
+
+
+def _adapter_source(path: str, main: Source, options: EngineOptions) -> Source:
+    """On the base that it was tuned on or, if that has gone, on the main model's."""
+    on_main = locate(options.model_copy(update={"model": main.base, "adapter": path}))
+    with suppress(StropError):
+        own = locate(options.model_copy(update={"model": path, "adapter": None}))
+        if find_file(own.base, "config.json"):
+            return own
+    return on_main
 
 
 def _engine(model: Model, options: EngineOptions, draft: Model | None, sharers: int) -> Engine:

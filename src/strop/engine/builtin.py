@@ -87,17 +87,20 @@ class BuiltinEngine(Engine):
 
     def _start(self, groups: list[list[Sequence]]) -> None:
         room = self.longest
-        longest = max((group[0].max_length for group in groups), default=0)
+        searches = [group for group in groups if group[0].options.num_beams > 1]
+        sampled = [group for group in groups if group[0].options.num_beams == 1]
+        if searches and self.options.int8_weights:
+            raise StropError("num_beams can't be used with int8_weights.")
+        longest = max((group[0].max_length for group in sampled), default=0)
         if longest > room:
             raise StropError(
                 f"A prompt and its completion can reach {longest} tokens, but the KV cache holds "
                 f"{room}. Ask for fewer new tokens, or raise kv_cache_tokens."
             )
-        for group in groups:
-            if group[0].options.num_beams > 1:
-                search_beams(self.model, group)
-            else:
-                self.scheduler.add(group)
+        for group in searches:
+            search_beams(self.model, group)
+        for group in sampled:
+            self.scheduler.add(group)
 
     def _cancel(self, sequences: set[Sequence]) -> None:
         self.scheduler.cancel(sequences)

@@ -1,6 +1,8 @@
 """Holds a completion to a JSON schema, a regular expression or a grammar, with llguidance."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,6 +21,9 @@ JSON_SPACING: Any = {
     "item_separator": ", ?",
     "key_separator": ": ?",
 }
+# llguidance recurses through a schema's references, and a stack that overflows ends the process.
+LONGEST_GRAMMAR, STACK_BYTES = 200_000, 1 << 30
+_STACK_SETTING = threading.Lock()
 _TOKENIZERS = WeakKeyDictionary[Renderer, Any]()
 
 
@@ -28,7 +33,11 @@ class Constraint:
     def __init__(self, renderer: Renderer, options: SamplingOptions) -> None:
         (self._name,) = options.constraints
         self._tokenizer = _tokenizer(renderer)
-        self._matcher = _compiled(self._tokenizer, _grammar(options))
+        if len(grammar := _grammar(options)) > LONGEST_GRAMMAR:
+            raise StropError(
+                f"The {self._name} can't be used: it has over {LONGEST_GRAMMAR:,} characters."
+            )
+        self._matcher = _compiled(self._tokenizer, grammar)
         self._is_shared = True
         if self._matcher.is_error():
             raise StropError(f"The {self._name} can't be used: {self._cause}")
@@ -58,7 +67,7 @@ class Constraint:
 
     @property
     def _cause(self) -> str:
-        return " ".join(self._matcher.get_error().split())[:300]
+        return first_line(ValueError(self._matcher.get_error()))[:300]
 
 
 def _grammar(options: SamplingOptions) -> str:
@@ -81,7 +90,20 @@ def _grammar(options: SamplingOptions) -> str:
 def _compiled(tokenizer: Any, grammar: str) -> Any:
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def compile_and_try() -> Any:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # some faults show only now
+        return matcher
+
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_SETTING:
+            usual = threading.stack_size(STACK_BYTES)
+            try:
+                compiled = pool.submit(compile_and_try)
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
 
 
 def _tokenizer(renderer: Renderer) -> Any:

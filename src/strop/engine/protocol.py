@@ -62,8 +62,12 @@ class Session:
     def _start(self, groups: list[list[Sequence]]) -> None:
         with self._engine._lock:
             self._engine._require_awake()
-            self._engine._start(groups)
-        self.unfinished.update(sequence for group in groups for sequence in group)
+            self.unfinished.update(sequence for group in groups for sequence in group)
+            try:
+                self._engine._start(groups)
+            except BaseException:
+                self.cancel(sequence for group in groups for sequence in group)
+                raise
 
 
 class Engine(ABC):
@@ -131,37 +135,22 @@ class Engine(ABC):
     def _cancel(self, sequences: set[Sequence]) -> None: ...
 
     def _run(self, groups: list[list[Sequence]]) -> Iterator[None]:
-        unfinished = [sequence for group in groups for sequence in group]
-        try:
-            with self._lock:
-                self._require_awake()
-                self._start(groups)
-            while unfinished:
-                if unfinished[-1].completion:
-                    unfinished.pop()
-                    continue
-                with self._lock:
-                    self._require_awake()
-                    self._step()
+        with self.session() as session:
+            session._start(groups)
+            while session.unfinished:
+                session.step()
                 yield
-        finally:
-            with self._lock:
-                self._cancel(set(unfinished))
-        yield  # another caller's step may have finished these
 
     def _deltas(self, groups: list[list[Sequence]]) -> Iterator[Delta]:
-        sent = {(p, s): 0 for p, group in enumerate(groups) for s in range(len(group))}
+        open_places = {(p, s): one for p, group in enumerate(groups) for s, one in enumerate(group)}
         for _ in self._run(groups):
-            for (prompt, sample), length in list(sent.items()):
-                sequence = groups[prompt][sample]
+            for place, sequence in list(open_places.items()):
                 with self._lock:
-                    completion = sequence.completion
-                    text = _sound(completion).text if completion else sequence.text.settled
-                sent[prompt, sample] = max(length, len(text))
+                    completion, text = sequence.completion, sequence.take_text()
                 if completion:
-                    del sent[prompt, sample]
-                if completion or len(text) > length:
-                    yield Delta(prompt, sample, text[length:], completion)
+                    del open_places[place]
+                if completion or text:
+                    yield Delta(*place, text, completion and _sound(completion))
 
     def _require_awake(self) -> None:
         if self._asleep:

@@ -59,6 +59,7 @@ class Sequence:
         self.text = TextStream(renderer, self.options.stop, continues)
         self.decodes_eagerly = streams_text or bool(self.options.stop)
         self.completion: Completion | None = None
+        self._taken = 0  # characters
         # The built-in engine's state.
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []
@@ -81,6 +82,12 @@ class Sequence:
             self._finish("stop" if stopped else "length", weight_version)
         elif self.constraint and not self.constraint.consume(token):
             self.fail(self.constraint.error, weight_version)
+
+    def take_text(self) -> str:
+        """What is safe to show, and has not been taken before."""
+        new = (self.completion.text if self.completion else self.text.settled)[self._taken :]
+        self._taken += len(new)
+        return new
 
     def fail(self, error: str, weight_version: int) -> None:
         """Ends this sequence with what it has so far. Those beside it go on."""

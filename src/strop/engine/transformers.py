@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, DynamicCache
 
 from strop.engine.beams import search_beams
 from strop.engine.protocol import Engine
@@ -31,7 +31,8 @@ class _Batch:
     def keep(self, rows: list[int]) -> None:
         if len(rows) < len(self.sequences):
             self.sequences = [self.sequences[row] for row in rows]
-            if rows and self.cache is not None:
+            # A family's own cache may leave its recurrent state out of a reordering.
+            if rows and self.cache is not None and type(self.cache) is DynamicCache:
                 self.cache.reorder_cache(torch.LongTensor(rows))
             else:
                 self.cache = None

@@ -19,12 +19,13 @@ from strop.options.inference import InferOptions
 def run_inference(options: InferOptions) -> Results:
     if not (options.dataset or options.val_dataset):
         raise StropError("The option 'dataset' is required.")
-    rows, specs = Rows(options), [*options.metric, *options.reward_funcs]
+    rows = Rows(options, Path(options.result_path or results_folder(options)))
+    specs = [*options.metric, *options.reward_funcs]
     if reads_tokens(specs):
         options = options.model_copy(update={"logprobs": True})
     job = Job(predictor_for(options), rows)
     grader = Grader(job.predictor, rows) if specs else None
-    default = results_folder(options) / f"{default_name([job])}.jsonl"
+    default = results_folder(options) / f"{default_name(rows, [job.id])}.jsonl"
     results = job.run(Path(options.result_path or default), "result_path")
     say(f"The results are in {results.path}")
     if not grader:

@@ -35,9 +35,7 @@ class Chat:
             try:
                 while not (completion := sequence.completion):
                     session.step()
-                    done = sequence.completion
-                    new = (done.text if done else sequence.text.settled)[len(shown) :]
-                    shown += new
+                    shown += (new := sequence.take_text())
                     yield new
                 self.finish_reason = completion.finish_reason
             finally:

@@ -9,7 +9,7 @@ from strop.console import say
 from strop.errors import StropError
 from strop.inference import origin
 from strop.inference.grading import Grader, Grades, samples_of
-from strop.inference.job import Job, default_name
+from strop.inference.job import Job, default_name, job_id
 from strop.inference.measures import Measure, measure, measure_perplexity, pass_rates, row_means
 from strop.inference.metrics import PERPLEXITY
 from strop.inference.predictors import DocumentLikelihood, Likelihood, predictor_for
@@ -24,11 +24,13 @@ PREFIXES = "", "base_"  # of each model's files
 
 
 def run_evaluation(options: EvalOptions) -> Report:
-    training, only = origin.training_of(options), None
+    training, only, seed = origin.training_of(options), None, None
     if not (options.dataset or options.val_dataset):
-        options, only = origin.with_held_out_rows(options, training)
+        options, only, seed = origin.with_held_out_rows(options, training)
     options = _with_metrics(options, training)
-    rows, wants_perplexity = Rows(options, only), PERPLEXITY in options.metric
+    results = origin.results_folder(options)
+    rows = Rows(options, Path(options.output_dir or results), only, seed)
+    wants_perplexity = PERPLEXITY in options.metric
     others = [spec for spec in options.metric if spec != PERPLEXITY]
     # With the token ids in the file, other rewards can score the same responses later.
     update = {"metric": others, "n": max(options.n, *options.pass_at, 1), "logprobs": True}
@@ -38,16 +40,18 @@ def run_evaluation(options: EvalOptions) -> Report:
     if others or options.reward_funcs or options.reward_model:
         answering = [Job(predictor_for(model), rows) for model in models]
         grader = Grader(answering[0].predictor, rows, options.reward_model)
+    elif _wants_passes(options):
+        raise StropError("pass_at and pass_threshold need a metric that scores responses.")
     likelihood = DocumentLikelihood if training and training.stage == "pt" else Likelihood
     reading = [Job(likelihood(model), rows) for model in models if wants_perplexity]
 
-    jobs = answering + reading
-    default = origin.results_folder(options) / f"eval-{default_name(jobs)}"
-    folder = Path(options.output_dir or default)
-    with claimed(folder, jobs[0].id):
+    # Whatever the metrics are, so that other ones find the saved responses.
+    own_name = default_name(rows, [job_id(predictor_for(model), rows) for model in models])
+    folder = Path(options.output_dir or results / f"eval-{own_name}")
+    with claimed(folder, (answering + reading)[0].id):
         answers, losses = _run(answering, folder, "responses"), _run(reading, folder, "losses")
-        grades = [grader.grade(results) for results in answers]
-        sums = [_losses(results) for results in losses]
+        grades = [grader.grade(written) for written in answers]
+        sums = [_losses(written) for written in losses]
         measures = dict(_measures(grades, options))
         measures |= {PERPLEXITY: measure_perplexity(*sums)} if sums else {}
         name, *base = (model.adapter or model.model for model in models)
@@ -65,11 +69,15 @@ def _with_metrics(options: EvalOptions, training: TrainOptions | None) -> EvalOp
     if training and not (options.metric or options.reward_funcs or options.reward_model):
         options = origin.with_own_rewards(options, training)
     if not (options.metric or options.reward_funcs or options.reward_model):
-        wants_answers = task != "causal_lm" or options.pass_at or options.n > 1
+        wants_answers = task != "causal_lm" or _wants_passes(options) or options.n > 1
         options = options.model_copy(update={"metric": ["acc" if wants_answers else PERPLEXITY]})
     if PERPLEXITY in options.metric and task != "causal_lm":
         raise StropError(f"perplexity needs a model that writes text, not task_type {task}.")
     return options
+
+
+def _wants_passes(options: EvalOptions) -> bool:
+    return bool(options.pass_at) or "pass_threshold" in options.model_fields_set
 
 
 def _run(jobs: list[Job], folder: Path, name: str) -> list[Results]:
@@ -86,7 +94,9 @@ def _measures(grades: list[Grades], options: EvalOptions) -> Iterator[tuple[str,
     for name in grades[0] if grades else ():
         each = [of_model[name] for of_model in grades]
         yield name, measure(*map(row_means, each))
-        for k, rates in pass_rates(each, options.pass_at, options.pass_threshold):
+        for k, rates in pass_rates(
+            each, options.pass_at, options.pass_threshold, _wants_passes(options)
+        ):
             yield f"{name} pass@{k}", measure(*rates)
 
 

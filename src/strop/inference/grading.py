@@ -40,7 +40,8 @@ class Grader:
         extra = [spec for spec in options.metric if spec not in options.reward_funcs]
         functions = load_metrics(options.reward_funcs + extra, self._training)
         weights = options.reward_weights or [1.0] * len(rewards)
-        self._has_total = len(rewards) + bool(reward_model) > 1 and TOTAL not in functions
+        total = f"total {TOTAL}" if TOTAL in functions else TOTAL
+        self._total = [total] if len(rewards) + bool(reward_model) > 1 else []
         for name, function in functions.items():
             if isinstance(function, BuiltIn):
                 check_some_row(rows, partial(self._expected, function))
@@ -55,7 +56,7 @@ class Grader:
 
     def grade(self, results: Results) -> Grades:
         samples = self._predictor.options.n if isinstance(self._predictor, Answers) else 1
-        names = [*self._scorer.names, *[TOTAL] * self._has_total]
+        names = [*self._scorer.names, *self._total]
         grades = {name: np.full((len(results), samples), np.nan) for name in names}
         for chunk in chunks(self._answered(results), max(CHUNK_RESPONSES // samples, 1)):
             places = [(index, sample) for index, _, group in chunk for sample in group]

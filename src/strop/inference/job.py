@@ -22,6 +22,7 @@ SECONDS_BETWEEN_LINES = 10
 _FREE = {
     *("model", "adapter", "trust_remote_code", "chat_template", "device"),
     *("max_batch_size", "max_step_tokens", "kv_cache_tokens"),
+    *("speculative_model", "num_speculative_tokens"),
 }
 _DECISIVE = ChatOptions.model_fields.keys() - _FREE | {"max_length", "truncate", "logprobs"}
 _SMALL_FILES = ("*config.json", "tokenizer.*", "*.jinja", "modules.json", "[0-9]_*/*", SETTINGS)
@@ -29,14 +30,9 @@ _SMALL_FILES = ("*config.json", "tokenizer.*", "*.jinja", "modules.json", "[0-9]
 
 class Job:
     def __init__(self, predictor: Predictor, rows: Rows) -> None:
-        self.predictor, self.rows, options = predictor, rows, predictor.options
+        self.predictor, self.rows = predictor, rows
         check_some_row(rows, predictor.read)
-        source = locate(options)
-        self.id = JobId(
-            _hash([_contents(name) for name in (source.base, source.adapter) if name]),
-            _hash([rows.fingerprint, len(rows), options.val_dataset_sample and options.seed]),
-            _hash([type(predictor).__name__, _settings(options)]),
-        )
+        self.id = job_id(predictor, rows)
 
     def run(self, path: Path, option: str) -> Results:
         """`option` is the one that set the path."""
@@ -65,10 +61,19 @@ class Job:
                     say(f"{writer.rows:,} of {len(self.rows):,} rows are done.")
 
 
-def default_name(jobs: list[Job]) -> str:
+def job_id(predictor: Predictor, rows: Rows) -> JobId:
+    options, source = predictor.options, locate(predictor.options)
+    return JobId(
+        _hash([_contents(name) for name in (source.base, source.adapter) if name]),
+        _hash([rows.fingerprint, len(rows), options.val_dataset_sample and options.seed]),
+        _hash([type(predictor).__name__, _settings(options, predictor.ignored_options)]),
+    )
+
+
+def default_name(rows: Rows, jobs: list[JobId]) -> str:
     """For a path that the same command finds again, and no other does."""
-    safe = "".join(c if c.isalnum() else "-" for c in jobs[0].rows.name)[:40].strip("-")
-    return f"{safe or 'rows'}-{_hash([job.id for job in jobs])}"
+    safe = "".join(c if c.isalnum() else "-" for c in rows.name)[:40].strip("-")
+    return f"{safe or 'rows'}-{_hash(jobs)}"
 
 
 def check_some_row(rows: Rows, check: Callable[[NumberedRow], object]) -> None:
@@ -83,11 +88,12 @@ def check_some_row(rows: Rows, check: Callable[[NumberedRow], object]) -> None:
     raise StropError(f"No row can be used. For one, {first}")
 
 
-def _settings(options: JobOptions) -> dict[str, Any]:
+def _settings(options: JobOptions, ignored: frozenset[str]) -> dict[str, Any]:
     """Defaults are left out, so that a newer Strop with more options finds the same job."""
     values = dict(options) | {"temperature": options.sampling.temperature}
     fields = JobOptions.model_fields
-    settings = {name: values[name] for name in _DECISIVE if values[name] != fields[name].default}
+    names = _DECISIVE - ignored
+    settings = {name: values[name] for name in names if values[name] != fields[name].default}
     if template := options.chat_template:
         path = Path(template)
         files = [path] if path.is_file() else _small_files(path)

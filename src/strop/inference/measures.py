@@ -69,11 +69,12 @@ def measure_perplexity(own: np.ndarray, base: np.ndarray | None = None) -> Measu
 
 
 def pass_rates(
-    grades: list[np.ndarray], wanted: list[int], threshold: float
+    grades: list[np.ndarray], wanted: list[int], threshold: float, always: bool = False
 ) -> Iterator[tuple[int, list[np.ndarray]]]:
     """For each k, each model's pass@k on each row that has k scores or more."""
     samples = grades[0].shape[1]
-    if not wanted and samples > 1 and all(intervals.is_binary(g[~np.isnan(g)]) for g in grades):
+    are_binary = all(intervals.is_binary(g[~np.isnan(g)]) for g in grades)
+    if not wanted and (always or (samples > 1 and are_binary)):
         wanted = [*(2**power for power in range(samples.bit_length())), samples]
     counts = [((~np.isnan(g)).sum(axis=1), (g >= threshold).sum(axis=1)) for g in grades]
     for k in sorted(set(wanted)):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from strop.data.conversation import Conversation, Message
+from strop.data.conversation import Conversation, Message, Tool
 from strop.data.templates.calls import read_answer
 from strop.errors import StropError, suggestion
 from strop.options import TrainOptions
@@ -83,7 +83,7 @@ class Acc(BuiltIn):
     def __call__(self, row: Conversation, episode: Episode) -> float:
         if not reference_calls(row):
             return float(_composed(final_answer(episode)) in map(_composed, self.expected(row)))
-        made = parsed_answer(episode.text).get("tool_calls", [])
+        made = parsed_answer(episode.text, row.tools).get("tool_calls", [])
         return float([call["function"] for call in made] == self.expected(row))
 
 
@@ -102,10 +102,10 @@ class Rouge(BuiltIn):
         return max(self._measure(response, reference) for reference in self.expected(row))
 
 
-def parsed_answer(text: str) -> Message:
+def parsed_answer(text: str, tools: list[Tool] | None) -> Message:
     """A broken call is only text."""
     try:
-        return read_answer(text)
+        return read_answer(text, tools or ())
     except StropError:
         return {"role": "assistant", "content": text}
 

@@ -11,26 +11,19 @@ from strop.inference.tasks import task_of
 from strop.options import TrainOptions, parse_options
 from strop.options.inference import EvalOptions, JobOptions
 from strop.options.rewards import RewardOptions
-from strop.runs.folder import CONFIG, STATUS, Run
-from strop.runs.source import locate
+from strop.runs.folder import CONFIG, Run, date_of
+from strop.runs.source import locate, run_folder, starting_model
 
 RESULTS = "results"
 _HELD_OUT = ("dataset", "val_dataset", "dataset_dir", "columns", "max_samples")
 
 
-def run_folder(options: JobOptions) -> Path | None:
-    """The run that the model is, or is the final model or a checkpoint of."""
-    path = Path(options.adapter or options.model)
-    folders = (path, *path.resolve().parents[:2]) if path.is_dir() else ()
-    return next((f for f in folders if (f / STATUS).exists() and (f / CONFIG).exists()), None)
-
-
 def results_folder(options: JobOptions) -> Path:
-    return (run_folder(options) or Path()) / RESULTS
+    return (run_folder(options.adapter or options.model) or Path()) / RESULTS
 
 
 def training_of(options: JobOptions) -> TrainOptions | None:
-    if not (folder := run_folder(options)):
+    if not (folder := run_folder(options.adapter or options.model)):
         return None
     with located(str(folder / CONFIG)):
         # Only the caller can allow code to run: the folder may be someone else's.
@@ -40,8 +33,8 @@ def training_of(options: JobOptions) -> TrainOptions | None:
 
 def with_held_out_rows(
     options: EvalOptions, training: TrainOptions | None
-) -> tuple[EvalOptions, set[int] | None]:
-    """Also the numbers of the rows, if the run took them from its `dataset`."""
+) -> tuple[EvalOptions, set[int] | None, int]:
+    """Also the rows' numbers, if the run took them from its `dataset`, and its seed for `#N`."""
     if not training or not (training.val_dataset or training.val_size):
         raise StropError("Give a dataset. Only a run with val_size or val_dataset brings its own.")
     say("Evaluating on the run's held-out rows.")
@@ -49,22 +42,21 @@ def with_held_out_rows(
     if training.stage == "pt":  # documents are split there, which changes their loss
         values["max_length"] = training.max_length
     if training.val_dataset:
-        return _with_defaults(options, values | {"dataset": []}), None
+        return _with_defaults(options, values | {"dataset": []}), None, training.seed
     if changed := options.model_fields_set & {"dataset_dir", "columns", "max_samples"}:
         raise StropError(f"{changed.pop()} needs a dataset: the run's rows are read as it did.")
     if training.tools:
         raise StropError("Give a dataset. The run's rows were prompted with its tools.")
-    renderer = Renderer(locate(training), training)
+    folder = Path(str(run_folder(options.adapter or options.model)))
+    renderer = Renderer(locate(training), training, date_of(folder))
     data = Preparation(training).run(renderer, None, bool(training.eval_metrics))
-    trained_on = Run(Path(str(run_folder(options)))).status.get("data")
+    trained_on = Run(folder).status.get("data")
     if trained_on not in (None, data.train.fingerprint):
         raise StropError(
             "The run's dataset has changed, so the rows that it held out are not known. "
             "Give a dataset."
         )
-    if any("#" in str(name) for name in training.dataset):  # its seed chose among the rows
-        options = options.model_copy(update={"seed": training.seed})
-    return _with_defaults(options, values), {example.row for example in data.validation}
+    return _with_defaults(options, values), {e.row for e in data.validation}, training.seed
 
 
 def with_own_rewards(options: EvalOptions, training: TrainOptions) -> EvalOptions:
@@ -94,12 +86,12 @@ def base_of(options: EvalOptions, training: TrainOptions | None) -> EvalOptions 
     source, chosen = locate(options), options.base_model
     if chosen and chosen.lower() == "none":
         return None
-    values: dict[str, Any] = {"model": chosen or source.base, "adapter": None}
-    if not chosen and training:
-        values = {"model": training.model, "adapter": training.adapter}
-        values["chat_template"] = options.chat_template or training.chat_template
-    elif not chosen and not source.adapter:
-        return None
+    values: dict[str, Any] = {"model": chosen, "adapter": None}
+    if not chosen:
+        if not (start := starting_model(source)):
+            return None
+        values = {"model": start.base, "adapter": start.adapter}
+        values["chat_template"] = options.chat_template or (training and training.chat_template)
     saved = source.settings()
     values["system"] = saved.get("system") if options.system is None else options.system
     variables = saved.get("chat_template_kwargs", {}) | (options.chat_template_kwargs or {})

@@ -40,12 +40,19 @@ class NumberedRow(NamedTuple):
 
 
 class Rows:
-    def __init__(self, options: JobOptions, only: Collection[int] | None = None) -> None:
-        """`only` holds the numbers of the rows to take."""
+    def __init__(
+        self,
+        options: JobOptions,
+        output: Path,
+        only: Collection[int] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        """`output` is not read as data. `only` numbers the rows to take, and `seed` draws `#N`."""
         if options.dataset and options.val_dataset:
             say("Taking the rows of val_dataset, and not those of dataset.")
         reading = options.as_training("grpo")
-        origins = find_origins(reading, held_out=bool(options.val_dataset))
+        reading = reading if seed is None else reading.model_copy(update={"seed": seed})
+        origins = find_origins(reading, bool(options.val_dataset), output)
         self.name = "rows" if origins[0].given else Path(origins[0].name).name.partition(".")[0]
         self._spellings = [origin.spelling for origin in origins]
         self._shelf = Shelf[tuple[int, Row, int]]()

@@ -37,7 +37,13 @@ class TableRow(dict[str, Any]):
 
 
 def _expand_path(value: Any) -> Any:
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+    if not isinstance(value, str | os.PathLike):
+        return value
+    path = os.path.expanduser(value)  # noqa: PTH111
+    written = str(path).encode(errors="replace")
+    if len(written) > 4000 or max(map(len, written.split(b"/"))) > 255:
+        raise ValueError("should be a path that is not too long for a file system")
+    return path
 
 
 def _as_list(value: Any) -> Any:
@@ -67,4 +73,5 @@ def _from_json(value: Any) -> Any:
 OneOrMany = BeforeValidator(_as_list)
 Rows = BeforeValidator(_as_rows)
 PathText = Annotated[str, BeforeValidator(_expand_path)]
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+FromJson = BeforeValidator(_from_json)
+JsonObject = Annotated[dict[str, Any], FromJson]

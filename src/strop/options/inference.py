@@ -1,6 +1,6 @@
 """The options of `strop infer`, `strop eval` and `strop chat`."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -20,13 +20,6 @@ class ChatOptions(SamplingOptions, TaskOptions):
     temperature: Annotated[float, Field(ge=0)] | None = None  # type: ignore[assignment]
     """Divides the logits. By default 0, which is greedy, but 1 if `n`, `top_k`, `top_p` or `min_p`
     asks for sampling."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _adapter_names_its_model(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if values.get("adapter") and "model" not in values:  # as in ms-swift
-            return values | {"model": values["adapter"], "adapter": None}
-        return values
 
     @property
     def sampling(self) -> SamplingOptions:
@@ -93,7 +86,7 @@ class EvalOptions(JobOptions):
     pass_at: Annotated[list[PositiveInt], OneOrMany] = []
     """The values of k for pass@k. By default the powers of 2 up to `n`, for scores of 0 or 1."""
     pass_threshold: float = 1.0
-    """The score from which a response passes."""
+    """The score from which a response passes. Giving it asks for pass@k, for any scores."""
     base_model: Name | None = None
     """The model to compare with, or `none`. By default the one that a run started from, or an
     adapter's base."""

@@ -2,7 +2,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from strop.options.base import JsonObject, OneOrMany, OnlyFor, Options
+from strop.options.base import FromJson, JsonObject, OneOrMany, OnlyFor, Options
 
 RL = OnlyFor("stage", "ppo", "grpo")
 BEAM_KEYWORDS = "num_beams", "n", "max_new_tokens", "min_new_tokens", "repetition_penalty", "seed"
@@ -51,7 +51,9 @@ class SamplingOptions(DistributionOptions):
     """Makes sampling repeatable. By default every call differs."""
     top_logprobs: Annotated[int, Field(ge=0)] = 0
     """Also give this many of the likeliest tokens at each place, with their log-probs."""
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]], FromJson
+    ] = {}
     """Numbers from -100 to 100 to add to the logits of token ids."""
     ignore_eos: bool = False
     """Go on after an EOS token."""

@@ -9,6 +9,7 @@ from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
+from strop.data.templates.calls import split_reasoning
 from strop.errors import StropError
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,100})(?:\.\d{1,100})?|(?<![\w.])\.\d{1,100})"
@@ -92,7 +93,7 @@ def _formulas(answers: list[str]) -> list[str]:
 
 
 def _simplify(text: str) -> str:
-    text = _HEADING.sub("", text.rpartition("</think>")[2])
+    text = _HEADING.sub("", split_reasoning(text)[1])
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
     return text

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,6 +86,14 @@ class Progress(NamedTuple):
         return self.state in ("failed", "stopped") and not self.step
 
 
+def date_of(path: Path) -> datetime:
+    """What a run's chat template takes for now. It is fixed, as the run's tokens depend on it."""
+    try:
+        return datetime.fromisoformat(Run(path).status["date"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return datetime.now()
+
+
 class RunWriter:
     """Claims a folder for one job, and records how the job ends when used in `with`."""
 
@@ -98,7 +107,7 @@ class RunWriter:
             "started": time.time(),
         }
         if resumes:
-            self.update_status(step=Progress.of(path).step)
+            self.update_status(step=Progress.of(path).step, date=date_of(path).isoformat())
             return
         check_free(path)
         try:

@@ -3,14 +3,14 @@
 import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from strop.errors import StropError, first_line
 from strop.options.data import TokenizerOptions
-from strop.runs.folder import FINAL, FORMAT_VERSION, STATUS
+from strop.runs.folder import CHECKPOINTS, CONFIG, FINAL, FORMAT_VERSION, STATUS, Run
 
 SETTINGS = "strop.json"  # beside the weights: how the model was prompted in training
 
@@ -67,6 +67,34 @@ def locate(options: TokenizerOptions) -> Source:
     if base is None:
         return Source(name, None, options.trust_remote_code)
     return Source(_folder_or_hub_name(base), adapter, options.trust_remote_code)
+
+
+def run_folder(model: str) -> Path | None:
+    """The run that a model is, or is the final model or a checkpoint of."""
+    path = Path(model).resolve()
+    above = path.parent.parent if path.parent.name == CHECKPOINTS else path.parent
+    folders = (path, above) if path.is_dir() else ()
+    return next((f for f in folders if (f / STATUS).exists() and (f / CONFIG).exists()), None)
+
+
+def run_of(source: Source) -> dict[str, Any]:
+    """The options of the run that made this model, if it is still in the run's folder."""
+    with loading(source.name):
+        return dict(Run(folder).config) if (folder := run_folder(source.name)) else {}
+
+
+def starting_model(source: Source) -> Source | None:
+    """The model before tuning. For an adapter, it has the base that the adapter is now put on."""
+    run = run_of(source)
+    model, adapter = run.get("model"), run.get("adapter")
+    if source.adapter:
+        with suppress(StropError):  # the run's own base may be gone
+            adapter = adapter or (model if model and _base_of(model) else None)
+        model = source.base
+    if not model:
+        return None
+    trust = source.trust_remote_code
+    return locate(TokenizerOptions(model=model, adapter=adapter, trust_remote_code=trust))
 
 
 def _base_of(name: str) -> str | None:

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 from fastapi import FastAPI, Request, Response
@@ -31,7 +31,6 @@ from strop.server.worker import Worker
 
 SMALL_BODY = 8192  # bytes that are tokenized sooner than another thread could take them over
 _ENDPOINT_OF = {Embedder: "/v1/embeddings", Classifier: "/v1/classify", Reranker: "/v1/rerank"}
-Result = TypeVar("Result")
 
 
 def build_app(worker: Worker, metrics: Metrics) -> FastAPI:
@@ -58,8 +57,6 @@ def build_app(worker: Worker, metrics: Metrics) -> FastAPI:
 class _Api:
     def __init__(self, worker: Worker, metrics: Metrics) -> None:
         self._worker, self._metrics, self._started = worker, metrics, int(time.time())
-        # One thread only: to truncate, a task changes its tokenizer's settings.
-        self._tokenizing = ThreadPoolExecutor(1)
 
     async def chat(self, request: Request) -> Response:
         return await self._write(request, ChatFields, chat_prompts)
@@ -101,15 +98,15 @@ class _Api:
         schema: type[ChatFields | CompletionFields],
         prompts_of: Callable[..., Prompts],
     ) -> Response:
-        def prepare() -> Reply:
-            fields = schema.read(request.scope["body"])
-            if fields.stream_options and not fields.stream:
-                raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
-            if not isinstance(lane := self._lane(fields.model), WritingLane):
-                raise _wrong_endpoint(lane)
-            return Reply(self._worker, lane, fields, prompts_of(fields, lane.engine, lane.dialect))
-
-        return prepare() if len(request.scope["body"]) < SMALL_BODY else await self._aside(prepare)
+        fields = schema.read(request.scope["body"])
+        if fields.stream_options and not fields.stream:
+            raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
+        if not isinstance(lane := self._lane(fields.model), WritingLane):
+            raise _wrong_endpoint(lane)
+        prepare = partial(prompts_of, fields, lane.engine, lane.dialect)
+        is_quick = len(request.scope["body"]) < SMALL_BODY and not fields.may_force_a_format
+        prompts = prepare() if is_quick else await asyncio.to_thread(prepare)
+        return Reply(self._worker, lane, fields, prompts)
 
     async def _read(
         self,
@@ -123,7 +120,7 @@ class _Api:
         if not isinstance(lane, ReadingLane) or not isinstance(lane.task, kind):
             raise _wrong_endpoint(lane)
         task = lane.task
-        encoded = await self._aside(lambda: tasks.encode(task, fields))
+        encoded = await asyncio.to_thread(tasks.encode, task, fields)
         job, parts = Job(lane, encoded, 1, sum(map(len, encoded))), list[np.ndarray]()
         with self._worker.running(job):
             while sum(map(len, parts)) < len(encoded):
@@ -131,9 +128,6 @@ class _Api:
         usage = {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens}
         reply = written(task, fields, np.concatenate(parts))
         return json_response(reply | {"model": lane.name, "usage": usage})
-
-    async def _aside(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._tokenizing, work)
 
     def _lane(self, name: str | None) -> Lane:
         lanes = self._worker.require_ready()

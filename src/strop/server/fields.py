@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     StrictBool,
@@ -104,6 +105,10 @@ class GenerationFields(ModelFields):
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
     response_format: ResponseFormat | None = None
 
+    @property
+    def may_force_a_format(self) -> bool:
+        return bool(self.response_format or getattr(self, "tools", None))
+
 
 class Function(Fields):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
@@ -147,7 +152,9 @@ class ChatFields(GenerationFields):
 
 class CompletionFields(GenerationFields):
     prompt: Inputs
-    logprobs: TopCount | None = None
+    logprobs: Annotated[TopCount | None, BeforeValidator(lambda n: None if n is False else n)] = (
+        None
+    )
     echo: bool = False
     best_of: int | None = None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from strop.engine import Engine
 from strop.engine.protocol import Session
+from strop.engine.sampler import not_finite
 from strop.engine.sequence import Sequence
 from strop.inference.tasks import Encoded, Reranker
 from strop.inference.tasks.task import Task
@@ -35,7 +36,6 @@ class Update(NamedTuple):
 class _Progress:
     choice: int
     sequence: Sequence
-    characters: int = 0
     tokens: int = 0
 
 
@@ -67,10 +67,15 @@ class WritingLane(Lane):
 
     def advance(self, jobs: list[Job]) -> News:
         if len(jobs) == len(self.jobs):
-            self._session.step()
-        else:
-            with self._only(jobs):
-                self._session.step()
+            return self._step(jobs)
+        with self._only(jobs):
+            # A long prompt takes several steps, and has to be read again after every failure.
+            while not (news := self._step(jobs)):
+                pass
+        return news
+
+    def _step(self, jobs: list[Job]) -> News:
+        self._session.step()
         news: News = []
         for job in jobs:
             self._collect(job, news)
@@ -84,14 +89,14 @@ class WritingLane(Lane):
             if tokens == one.tokens and not completion:
                 continue
             if completion and completion.error:
-                news.append((job, ApiError(500, completion.error)))
+                status = 500 if completion.error == not_finite(self.engine.model) else 400
+                news.append((job, ApiError(status, completion.error)))
                 self.drop(job)
                 return
-            text = completion.text if completion else sequence.text.settled
             reason = completion.finish_reason if completion else None
-            news.append((job, Update(one.choice, text[one.characters :], sequence, tokens, reason)))
+            news.append((job, Update(one.choice, sequence.take_text(), sequence, tokens, reason)))
             self._generated.inc(tokens - one.tokens)
-            one.characters, one.tokens = max(one.characters, len(text)), tokens
+            one.tokens = tokens
             has_ended |= bool(completion)
         if has_ended:
             self.jobs[job] = [one for one in self.jobs[job] if not one.sequence.completion]

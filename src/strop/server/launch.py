@@ -12,6 +12,7 @@ from strop.engine import load_engines
 from strop.errors import StropError
 from strop.inference.tasks import load_task, task_of
 from strop.options.serving import ServeOptions
+from strop.runs.source import locate
 from strop.server.address import BACKLOG, url_of
 from strop.server.app import build_app
 from strop.server.guard import Guard
@@ -62,6 +63,14 @@ def _load(options: ServeOptions, metrics: Metrics) -> list[Lane]:
         if options.adapters:
             raise StropError(f"Named adapters are for models that write text, not for {task}.")
         return [ReadingLane(options.name, metrics, load_task(options))]
+    base = locate(options).base
+    for name, path in options.named_adapters.items():
+        if (
+            task := task_of(options.model_copy(update={"model": base, "adapter": path}))
+        ) != "causal_lm":
+            raise StropError(
+                f"The adapter {name} is of task_type {task}. Give it a server of its own."
+            )
     main, others = load_engines(options, options.named_adapters)
     engines = {options.name: main} | others
     return [WritingLane(name, metrics, engine) for name, engine in engines.items()]

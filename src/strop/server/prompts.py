@@ -10,6 +10,8 @@ from strop.data.layouts import read_messages
 from strop.data.layouts.messages import read_tools
 from strop.data.templates.calls import HERMES
 from strop.engine import Engine, Request
+from strop.engine.grammar import Constraint
+from strop.errors import StropError
 from strop.options import SamplingOptions, parse_options
 from strop.server.answers import AnswerReader, Calling
 from strop.server.dialect import Dialect
@@ -125,7 +127,16 @@ def _request(
     values |= {"max_new_tokens": most or room, "min_new_tokens": fields.min_tokens}
     values["seed"] = None if fields.seed is None else fields.seed % 2**64  # it may be negative
     values["temperature"] = fields.temperature if fields.temperature >= COLDEST else 0
-    return Request(ids, parse_options(SamplingOptions, values))
+    options = parse_options(SamplingOptions, values)
+    if options.constraints:
+        try:
+            Constraint(engine.renderer, options)  # compiled here, it holds up no other request
+        except StropError as error:
+            field = "response_format" if fields.response_format else "tools"
+            raise ApiError(
+                400, f"A schema can't be used:{str(error).partition(':')[2]}", field
+            ) from None
+    return Request(ids, options)
 
 
 def _variables(fields: ChatFields, dialect: Dialect) -> dict[str, Any]:

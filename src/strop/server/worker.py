@@ -100,13 +100,14 @@ def _advance(lane: Lane, jobs: list[Job]) -> News:
         return lane.advance(jobs)
     except Exception as error:
         if len(jobs) == 1:
-            return _failed(jobs[0], error)
+            is_known = isinstance(error, StropError)  # but not the request's fault
+            return _failed(jobs[0], ApiError(500, str(error)) if is_known else error)
     return [item for job in jobs if job in lane.jobs for item in _advance(lane, [job])]
 
 
 def _failed(job: Job, error: Exception) -> News:
     job.lane.drop(job)
-    if not isinstance(error, StropError):
+    if not isinstance(error, StropError | ApiError):
         _log.error("A request failed.", exc_info=error)
     return [(job, ApiError.of(error))]  # without the traceback, whose frames hold tensors
 

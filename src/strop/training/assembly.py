@@ -1,6 +1,7 @@
 """Puts a run's parts together: first those that can show a mistake without the model."""
 
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 from strop.console import say
@@ -41,6 +42,7 @@ class Assembly:
         world: World,
         rewards: Rewards,
         metrics: Rewards,
+        date: datetime,
     ) -> None:
         self.source, self.preparation, self.world = source, preparation, world
         self.sources = [source]
@@ -48,7 +50,7 @@ class Assembly:
             self.sources.append(
                 locate(options.model_copy(update={"model": options.reward_model, "adapter": None}))
             )
-        self.renderer = Renderer(source, options)
+        self.renderer, self.date = Renderer(source, options, date), date
         self.data = data = preparation.run(self.renderer, world.schemas(), bool(metrics))
         if options.classifies:
             self._name_classes()
@@ -71,6 +73,7 @@ class Assembly:
         if self.options.overwrite_output_dir and not resumes:
             move_aside(folder)
         with RunWriter(folder.resolve(), resumes) as writer:
+            writer.update_status(date=self.date.isoformat())
             inputs = (
                 portable_inputs(self.options, self.source, self.preparation, writer) | self.as_given
             )

@@ -1,6 +1,7 @@
 """A run from start to end. What can fail quickly comes first, before torch is even imported."""
 
 import time
+from datetime import datetime
 from pathlib import Path
 
 from strop.console import say
@@ -9,7 +10,7 @@ from strop.options import TrainOptions
 from strop.rl.environments import World
 from strop.rl.plugins import check_not_importing
 from strop.rl.reward_functions import load_reward_functions
-from strop.runs.folder import FINAL, Progress, Run, check_free
+from strop.runs.folder import FINAL, Progress, Run, check_free, date_of
 from strop.runs.replacing import check_not_running, check_replaceable
 from strop.runs.resuming import as_started, is_resumable
 from strop.runs.source import locate
@@ -39,7 +40,8 @@ def run_training(options: TrainOptions) -> Run:
 
     from strop.training.assembly import Assembly
 
-    Assembly(options, source, preparation, world, rewards, metrics).run(folder, resumes)
+    date = date_of(folder) if resumes else datetime.now()
+    Assembly(options, source, preparation, world, rewards, metrics, date).run(folder, resumes)
     say(f"Saved the model in {folder / FINAL}")
     return Run(folder.resolve())
 

@@ -1,6 +1,7 @@
 """Recognises a row's layout from its own columns, and turns it into a Conversation."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from strop.data.conversation import Conversation, Message
@@ -62,11 +63,12 @@ def _labelled(fields: Fields, has_chat: bool) -> Conversation:
 
 def _judged(fields: Fields, has_chat: bool) -> Conversation:
     if not has_chat and "text" in fields:
-        return Conversation([], text=fields.text("text"))
+        return Conversation([], text=fields.text("text"), unused=fields.unused())
     conversation = _prompt(fields, "classes")
     if conversation.answer_start == len(conversation.messages) and fields.first(ANSWERS):
         conversation.messages += fields.answer()
     _add_context(conversation, fields)
+    conversation.unused = fields.unused()
     return conversation
 
 
@@ -90,6 +92,12 @@ def _exchange(fields: Fields, stage: str) -> Conversation:
         return _pair(fields)
     conversation = _prompt(fields, stage)
     if stage in SAMPLED:  # here an answer is for rewards only, and may be any value
+        if conversation.answer_start == len(conversation.messages):
+            with suppress(StropError):
+                if "chosen" in fields and not fields.first(ANSWERS[:-2]):
+                    return _pair(fields)
+                if "sort" in fields or _are_texts(fields.peek("response") or fields.peek("output")):
+                    conversation.messages += fields.ranked_answers()[:1]
         return conversation
     if conversation.answer_start == len(conversation.messages):
         if "chosen" in fields and not fields.first(ANSWERS[:-2]):
@@ -107,6 +115,10 @@ def _exchange(fields: Fields, stage: str) -> Conversation:
             return _fork(conversation.messages, worse)
         conversation.rejected = worse
     return conversation
+
+
+def _are_texts(cell: Any) -> bool:
+    return isinstance(cell, list) and all(isinstance(item, str) for item in cell)
 
 
 def _prompt(fields: Fields, stage: str) -> Conversation:
@@ -224,10 +236,16 @@ def _prepare_for_rewards(conversation: Conversation, fields: Fields) -> None:
     grading = fields.cells.get("reward_model")  # verl's
     truth = grading.get("ground_truth") if isinstance(grading, dict) else None
     written = [fields.peek("solution"), truth, fields.peek("answer")]
-    written += [
-        message["content"] for message in conversation.messages[conversation.answer_start :]
-    ][-1:]
-    written += [fields.cells.get("ground_truth"), *map(fields.peek, ANSWERS)]
+    answers = [message["content"] for message in conversation.messages[conversation.answer_start :]]
+    conversation.unused = fields.unused()
+    with suppress(StropError):
+        _add_verdict(conversation, fields, "grpo")
+    if conversation.desirable is False:  # the answer that training would judge is a wrong one
+        written = written if answers or fields.first(ANSWERS[:-2]) else [truth]
+        written.append(fields.cells.get("ground_truth"))
+        conversation.messages = conversation.prompt
+    else:
+        written += [*answers[-1:], fields.cells.get("ground_truth"), *map(fields.peek, ANSWERS)]
     solution = next((value for value in written if value is not None), None)
     if isinstance(solution, list) and solution and solution is fields.peek("completion"):
         solution = fields.messages("completion")[-1]["content"]

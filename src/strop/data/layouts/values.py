@@ -52,8 +52,10 @@ def as_json(value: Any, what: str) -> Any:
 
 def json_text(value: Any, what: str) -> str:
     try:
-        return as_text(json.dumps(value, ensure_ascii=False), what)
-    except TypeError as error:
+        return as_text(json.dumps(value, ensure_ascii=False, allow_nan=False), what)
+    except StropError:
+        raise
+    except (TypeError, ValueError) as error:
         raise StropError(f"{what} can't be written as JSON: {error}.") from None
 
 

@@ -53,10 +53,20 @@ def read_file(path: Path, spelling: Spelling, name: str | None = None) -> Iterat
         raise StropError(f"Can't read the dataset {name}: {cause}.") from None
 
 
-def files_in(folder: Path, split: str | None, default_split: str) -> list[Path]:
+def is_output(file: Path, dataset: Path, output: Path | None) -> bool:
+    """Whether a job's own results lie among the files of the folder or glob that it reads."""
+    if not output or dataset.resolve().is_relative_to(output.resolve()):
+        return False
+    return file.resolve().is_relative_to(output.resolve())
+
+
+def files_in(
+    folder: Path, split: str | None, default_split: str, output: Path | None = None
+) -> list[Path]:
     """A folder's data files. If their names tell splits apart, only one split's."""
     parts = {path: path.relative_to(folder).parts for path in sorted(folder.rglob("*"))}
     visible = [p for p in parts if p.is_file() and not any(n.startswith(".") for n in parts[p])]
+    visible = [path for path in visible if not is_output(path, folder, output)]
     if any(path.suffix == ".arrow" for path in visible):
         raise StropError(f"{folder} holds Arrow files. Save the dataset with `to_parquet` instead.")
     files = [path for path in visible if kind_of(path.name) in SUFFIXES and path.name != CATALOG]

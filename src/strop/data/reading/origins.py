@@ -11,7 +11,7 @@ from typing import Any
 
 from strop.data.layouts.columns import Spelling, check_renames
 from strop.data.reading.catalog import check_entry, read_catalog
-from strop.data.reading.files import CATALOG, SUFFIXES, files_in, kind_of, read_file
+from strop.data.reading.files import CATALOG, SUFFIXES, files_in, is_output, kind_of, read_file
 from strop.data.reading.hub import read_hub
 from strop.data.reading.row import Row
 from strop.errors import StropError, suggestion
@@ -30,7 +30,9 @@ class Origin:
     given: Sequence[dict[str, Any]] = ()  # rows from Python
 
 
-def find_origins(options: DataOptions, held_out: bool = False) -> list[Origin]:
+def find_origins(
+    options: DataOptions, held_out: bool = False, output: Path | None = None
+) -> list[Origin]:
     """It touches no network and reads no rows, so a wrong name is reported at once."""
     check_renames(options.columns)
     spelling, origins = Spelling(options.columns), []
@@ -39,7 +41,7 @@ def find_origins(options: DataOptions, held_out: bool = False) -> list[Origin]:
         numbered: list[Any] = list(run)
         if is_text:
             split = "validation" if held_out else "train"
-            origins += [_named(text, options, spelling, split) for _, text in numbered]
+            origins += [_named(text, options, spelling, split, output) for _, text in numbered]
         else:
             given = [cells for _, cells in numbered]
             rows = partial(_given_rows, given, numbered[0][0])
@@ -47,18 +49,20 @@ def find_origins(options: DataOptions, held_out: bool = False) -> list[Origin]:
     return origins
 
 
-def _named(text: str, options: DataOptions, spelling: Spelling, default_split: str) -> Origin:
+def _named(
+    text: str, options: DataOptions, spelling: Spelling, default_split: str, output: Path | None
+) -> Origin:
     name, mark, count = text.rpartition("#")
     if mark and count.isdecimal() and not Path(text).exists():
         if not int(count):
             raise StropError(f"{text} asks for no rows.")
-        origin = _named(name, options, spelling, default_split)
+        origin = _named(name, options, spelling, default_split, output)
         return replace(origin, name=f"{origin.name}#{count}", count=int(count))
     catalog = read_catalog(Path(options.dataset_dir)) if options.dataset_dir else {}
     if text in catalog:
-        return _from_catalog(text, catalog[text], options)
+        return _from_catalog(text, catalog[text], options, output)
     for start in filter(None, (options.dataset_dir, ".")):
-        if found := _local(Path(start, text), spelling, default_split):
+        if found := _local(Path(start, text), spelling, default_split, output):
             return found
     hub = _HUB_NAME.fullmatch(text)
     if hub and kind_of(hub[1]) not in SUFFIXES and not Path(hub[1]).parent.is_dir():
@@ -74,7 +78,7 @@ def _named(text: str, options: DataOptions, spelling: Spelling, default_split: s
     )
 
 
-def _from_catalog(name: str, written: Any, options: DataOptions) -> Origin:
+def _from_catalog(name: str, written: Any, options: DataOptions, output: Path | None) -> Origin:
     entry = check_entry(name, written, options.stage)
     spelling = replace(entry.spelling, renames={**entry.spelling.renames, **options.columns})
     if entry.hf_hub_url:
@@ -83,20 +87,23 @@ def _from_catalog(name: str, written: Any, options: DataOptions) -> Origin:
         )
         return Origin(name, rows, spelling, entry.num_samples)
     path = Path(options.dataset_dir or "", entry.file_name or "")
-    if not (origin := _local(path, spelling, entry.split)):
+    if not (origin := _local(path, spelling, entry.split, output)):
         raise StropError(f"The dataset '{name}' is the file {path}, which does not exist.")
     return replace(origin, name=name, count=entry.num_samples)
 
 
-def _local(path: Path, spelling: Spelling, default_split: str) -> Origin | None:
+def _local(
+    path: Path, spelling: Spelling, default_split: str, output: Path | None
+) -> Origin | None:
     folder, mark, split = str(path).rpartition("@")
     if path.exists():
-        paths = files_in(path, None, default_split) if path.is_dir() else [path]
+        paths = files_in(path, None, default_split, output) if path.is_dir() else [path]
     elif mark and folder and Path(folder).is_dir():
-        paths = files_in(Path(folder), split, default_split)
+        paths = files_in(Path(folder), split, default_split, output)
     else:
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
         paths = [match for match in matches if match.is_file() and match.name != CATALOG]
+        paths = [match for match in paths if not is_output(match, path, output)]
     rows = partial(_file_rows, paths, spelling)
     return Origin(str(path.absolute()), rows, spelling, paths=paths) if paths else None
 

@@ -69,23 +69,28 @@ def starts_a_tag(token: str) -> bool:
     return any(tag.startswith(token) for tag in _ALL_TAGS)
 
 
+def split_reasoning(text: str) -> tuple[str, str]:
+    """All up to the end of the reasoning, with its tag, and the rest."""
+    closing = next((tags.closing for tags in THOUGHT_TAGS if tags.closing in text), THINK.closing)
+    thought, end, rest = text.rpartition(closing)
+    return thought + end, rest
+
+
 def read_answer(text: str, tools: Iterable[Tool] = ()) -> Message:
     """Calls are in any of `CALL_TAGS`, or the whole text as JSON.
 
     It raises StropError for tags that hold no call.
     """
-    # A call that is only thought of is none.
-    closing = next((tags.closing for tags in THOUGHT_TAGS if tags.closing in text), THINK.closing)
-    thought, end, rest = text.rpartition(closing)
+    thought, rest = split_reasoning(text)  # a call that is only thought of is none
     for opening, closing, _ in CALL_TAGS:
         if opening and opening in rest:
             ending = re.escape(closing) if closing else f"(?={re.escape(opening)})"
             tagged = re.compile(f"{re.escape(opening)}(.*?)(?:{ending}|$)", re.DOTALL)
             calls = [call for inner in tagged.findall(rest) for call in read_calls(inner, tools)]
-            return _message(thought + end + tagged.sub("", rest).strip(), calls)
+            return _message(thought + tagged.sub("", rest).strip(), calls)
     if re.search(r'"(arguments|parameters)"', rest):
         with suppress(StropError):
-            return _message(thought + end, rest)
+            return _message(thought, rest)
     return {"role": "assistant", "content": text}
 
 
@@ -110,7 +115,7 @@ def _written(inner: str, tools: Iterable[Tool]) -> Any:
         return {"name": found[1], "arguments": found[2]}
     if found := _GEMMA.fullmatch(inner):
         parts = enumerate(found[2].split(_QUOTE))
-        quoted = (json.dumps(p) if i % 2 else _BARE_KEY.sub(r'"\1":', p) for i, p in parts)
+        quoted = (json.dumps(p) if i % 2 else _as_json(p) for i, p in parts)
         return {"name": found[1], "arguments": "".join(quoted)}
     if re.match(r"\[?\s*[\w.]+\(", inner):
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -118,15 +123,37 @@ def _written(inner: str, tools: Iterable[Tool]) -> Any:
     return inner
 
 
+def _as_json(unquoted: str) -> str:
+    return _BARE_KEY.sub(r'"\1":', re.sub(r"(?<=[:\[,])None(?=[,}\]])", "null", unquoted))
+
+
 def _typed(values: dict[str, Any], name: str, tools: Iterable[Tool]) -> dict[str, Any]:
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
     for key, value in values.items():
-        with suppress(KeyError, TypeError):
-            if schemas[name]["properties"][key]["type"] == "string":
-                continue
-        with suppress(ValueError, RecursionError):
-            values[key] = json.loads(value)
+        kinds: set[Any] = set()
+        with suppress(KeyError, TypeError, AttributeError):
+            kinds = _types(schemas[name]["properties"][key])
+        if "string" not in kinds or ("null" in kinds and value in ("null", "None")):
+            values[key] = _value(value)
     return values
+
+
+def _types(schema: dict[str, Any]) -> set[Any]:
+    named = schema.get("type", [])
+    kinds = {named} if isinstance(named, str) else set(named)
+    if any(isinstance(one, str) for one in [*schema.get("enum", ()), schema.get("const")]):
+        kinds.add("string")
+    return kinds.union(*map(_types, [*schema.get("anyOf", ()), *schema.get("oneOf", ())]))
+
+
+def _value(text: str) -> Any:
+    """Templates write values as JSON or as Python does. Anything else is text."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            value = parse(text)
+            if parse is json.loads or value is None or isinstance(value, bool | list | dict):
+                return value
+    return text
 
 
 def _python_calls(source: str) -> list[Call]:

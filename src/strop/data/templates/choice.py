@@ -22,6 +22,15 @@ JOINED = (
     "{% endfor %}"
 )
 _CONTROL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<(?:start|end)_of_turn>")
+_OPENING, _CLOSING = "{#- defaults #}\n", "{#- end of defaults #}\n"
+_DEFAULTS = re.compile(f"{re.escape(_OPENING)}.*?\n{re.escape(_CLOSING)}", re.DOTALL)
+
+
+def with_defaults(template: Any, lines: str) -> Any:
+    """An export's template starts with lines that set its run's defaults. These replace them."""
+    if isinstance(template, dict):
+        return {name: with_defaults(text, lines) for name, text in template.items()}
+    return template and (lines and _OPENING + lines + _CLOSING) + _DEFAULTS.sub("", template)
 
 
 def install_template(tokenizer: Any, choice: str | None, adds_bos: bool) -> list[str]:

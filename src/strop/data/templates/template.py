@@ -1,6 +1,7 @@
 """Renders prompts, and finds the text that the model has to write after each."""
 
 import re
+from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -20,10 +21,18 @@ THINK, END_THINK = "<think>", "</think>"
 class ChatTemplate:
     """Its methods take messages from `prepare`, and variables such as `tools`."""
 
-    def __init__(self, tokenizer: Any, system: str | None, variables: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        system: str | None,
+        variables: dict[str, Any],
+        date: datetime | None = None,
+    ) -> None:
         self.tokenizer, self.system, self.variables = tokenizer, system, variables
         self.preludes: set[Prelude] = set()  # those that conversations have needed so far
-        self._jinja = Jinja(tokenizer, variables)
+        self._jinja = Jinja(
+            tokenizer, variables | ({"strftime_now": date.strftime} if date else {})
+        )
         self._own = tokenizer.chat_template
         self.habits = Habits(lambda messages, **given: self._apply(self._own, messages, given))
         if not self.habits.shows_text and isinstance(self._own, str):

@@ -7,10 +7,10 @@ from pathlib import Path
 import yaml
 
 from strop.inference.export.checking import Report
-from strop.inference.export.merging import origin_of, run_of
+from strop.inference.export.merging import origin_of
 from strop.model.scores import Scoring
 from strop.options.export import ExportOptions
-from strop.runs.source import Source
+from strop.runs.source import Source, run_of
 
 _NAMES = "README.md", "MODEL_CARD.md"
 _SIGNATURE = "<!-- Written by strop export. -->"

@@ -22,7 +22,6 @@ from strop.inference.export.checking import Probe, Report, check_pooling
 from strop.inference.export.merging import Merged, load_float32, merge, mergeable_config, origin_of
 from strop.inference.export.prompting import (
     CHATS,
-    SKIP_DEFAULTS,
     check_prompts,
     standalone_template,
 )
@@ -111,8 +110,6 @@ class TransformersExport:
         self.renderer.tokenizer.chat_template = self.template
         self.renderer.save(draft)
         settings = json.loads((draft / SETTINGS).read_bytes()) | {"is_foreign": self.is_foreign}
-        if SKIP_DEFAULTS in str(self.template):
-            settings["chat_template_kwargs"][SKIP_DEFAULTS] = True
         (draft / SETTINGS).write_text(json.dumps(settings, indent=2))
 
     def _read_back(self, written: Source, probe: Probe, scoring: Scoring | None) -> torch.Tensor:

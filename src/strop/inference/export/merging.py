@@ -3,7 +3,6 @@
 import json
 import warnings
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +17,7 @@ from strop.model.adapters import load_adapter, read_adapter_config
 from strop.model.hardware import free_memory
 from strop.model.loading import load_network
 from strop.model.scores import Scoring, attach_head, saved_head
-from strop.options.data import TokenizerOptions
-from strop.runs.folder import CHECKPOINTS, CONFIG, STATUS, Run
-from strop.runs.source import Source, find_file, loading, locate
+from strop.runs.source import Source, find_file, loading, starting_model
 
 
 class Merged(NamedTuple):
@@ -48,22 +45,11 @@ def mergeable_config(source: Source) -> Any:
     return config
 
 
-def run_of(source: Source) -> dict[str, Any]:
-    """The options of the run that made this model, if it is still in the run's folder."""
-    folder = Path(source.name).parent
-    folder = folder.parent if folder.name == CHECKPOINTS else folder
-    has_run = Path(source.name).is_dir() and all((folder / n).exists() for n in (CONFIG, STATUS))
-    with loading(source.name):
-        return dict(Run(folder).config) if has_run else {}
-
-
 def origin_of(source: Source) -> Source | None:
     """The model that the run started from, if it is still there."""
-    run = run_of(source)
     with suppress(StropError, ValueError):
-        given: dict[str, Any] = {name: run.get(name) for name in ("model", "adapter")}
-        origin = locate(TokenizerOptions(**given, trust_remote_code=source.trust_remote_code))
-        return origin if find_file(origin.base, "config.json") else None
+        origin = starting_model(source)
+        return origin if origin and find_file(origin.base, "config.json") else None
     return None
 
 

@@ -1,19 +1,15 @@
 """Writes a run's system prompt and template variables into the template, for other runtimes."""
 
-import re
 from typing import Any
 
 from strop.data.conversation import Message
 from strop.data.renderer import Renderer
+from strop.data.templates.choice import with_defaults
 from strop.data.templates.habits import ANSWER, QUESTION
 from strop.errors import StropError
 
 SYSTEM: Message = {"role": "system", "content": "ProbeRule"}
 CHATS = [QUESTION], [QUESTION, ANSWER, QUESTION], [SYSTEM, QUESTION, ANSWER, QUESTION]
-# Strop sets this variable for an export, as it takes the defaults from strop.json or its options.
-SKIP_DEFAULTS = "strop_skip_defaults"
-_OPENING, _CLOSING = f"{{%- if {SKIP_DEFAULTS} is not defined %}}\n", "{%- endif %}{# defaults #}\n"
-_DEFAULTS = re.compile(f"{re.escape(_OPENING)}.*?\n{re.escape(_CLOSING)}", re.DOTALL)
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 
@@ -22,7 +18,7 @@ def standalone_template(renderer: Renderer, fixed: bool = False) -> str | dict[s
     expected = [renderer.prompt_ids(chat) for chat in CHATS]  # this adopts the preludes they need
     start = ""
     for name, value in renderer.template.variables.items():
-        if name.isidentifier() and name != SKIP_DEFAULTS:
+        if name.isidentifier():
             setting = f"{{%- set {name} = {_literal(value)} %}}"
             check = f"{{%- if {name} is not defined %}}{setting}{{%- endif %}}"
             start += f"{setting if fixed else check}\n"
@@ -32,13 +28,7 @@ def standalone_template(renderer: Renderer, fixed: bool = False) -> str | dict[s
             "{%- if messages[0].role not in ['system', 'developer'] %}"
             f"{{%- set messages = [{message}] + messages %}}{{%- endif %}}\n"
         )
-    start = start and _OPENING + start + _CLOSING
-    own = renderer.tokenizer.chat_template
-    template: str | dict[str, str]
-    if isinstance(own, dict):
-        template = {name: start + _DEFAULTS.sub("", text) for name, text in own.items()}
-    else:
-        template = start + _DEFAULTS.sub("", own)
+    template = with_defaults(renderer.tokenizer.chat_template, start)
     default = template["default"] if isinstance(template, dict) else template
     check_prompts(renderer.tokenizer, expected, default)
     return template

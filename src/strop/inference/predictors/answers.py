@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from strop.data.conversation import Conversation
+from strop.data.conversation import Conversation, Tool
 from strop.data.encoder import Encoder
+from strop.data.length import keep_end
 from strop.data.renderer import Renderer
+from strop.data.templates.calls import CALL_TAGS
 from strop.engine import Completion, Engine, Request, load_engine
 from strop.engine.protocol import Session
 from strop.engine.sequence import Sequence
@@ -25,6 +27,7 @@ class _Slot:
     number: int
     line: Record  # whole, once no sequences are left
     sequences: list[Sequence] = field(default_factory=list)
+    tools: list[Tool] | None = None
 
 
 class Answers(Predictor):
@@ -61,24 +64,22 @@ class Answers(Predictor):
                     yield slot.number, slot.line
 
     def _start(self, row: NumberedRow, encoder: Encoder, engine: Engine, session: Session) -> _Slot:
-        options = self.options
+        options, context, reach = self.options, engine.renderer.context_length, 0
         try:
             conversation = self.read(row)
             ids = whole = encoder.prompt_ids(conversation)
-            if len(ids) > (limit := min(options.max_length or engine.longest, engine.longest - 1)):
+            if len(ids) > (limit := min(options.max_length or context, context - 1)):
                 if not options.truncate:
                     raise too_long(len(ids), limit)
-                if not options.max_length:  # the response needs room too
-                    limit = engine.longest - min(options.max_new_tokens, engine.longest // 2)
-                bos = ids[: ids[0] == engine.renderer.tokenizer.bos_token_id]
-                ids = bos + ids[len(ids) - limit + len(bos) :]
+                room = context - min(options.max_new_tokens, context // 2)  # for the response too
+                ids = keep_end(ids, min(limit, room), engine.renderer.tokenizer.bos_token_id)
+            reach = min(len(ids) + options.max_new_tokens, context)
             # With a seed for each row, its samples depend on no other row, even an equal one.
-            own = {
-                "seed": options.seed << 40 | row.number,
-                "max_new_tokens": min(options.max_new_tokens, engine.longest - len(ids)),
-            }
+            own = {"seed": options.seed << 40 | row.number, "max_new_tokens": reach - len(ids)}
             [sequences] = session.submit([Request(ids, self.sampling.model_copy(update=own))])
         except StropError as error:
+            if reach > engine.longest:  # too small a cache is the job's fault, not the row's
+                raise
             return _Slot(row.number, self.failure(row, error))
         line: Record = {"prompt": conversation.written_prompt, "prompt_tokens": len(ids)}
         line |= {"truncated": True} if ids is not whole else {}
@@ -87,12 +88,13 @@ class Answers(Predictor):
             line["reference_tool_calls"] = calls
         if conversation.tools:
             line["tools"] = [tool["function"]["name"] for tool in conversation.tools]
-        return _Slot(row.number, line | self.other_columns(row), sequences)
+        return _Slot(
+            row.number, line | self.other_columns(row, conversation), sequences, conversation.tools
+        )
 
     def _finish(self, slot: _Slot, renderer: Renderer) -> None:
         completions = [sequence.completion for sequence in slot.sequences if sequence.completion]
-        offers_tools = bool(slot.line.keys() & {"tools", "reference_tool_calls"})
-        samples = [self._details(one, renderer, offers_tools) for one in completions]
+        samples = [self._details(one, renderer, slot) for one in completions]
         first: Record = {"response": completions[0].text}
         if len(samples) == 1:
             slot.line = first | samples[0] | slot.line
@@ -101,7 +103,7 @@ class Answers(Predictor):
             slot.line = first | {"responses": texts} | slot.line | {"samples": samples}
         slot.sequences = []
 
-    def _details(self, completion: Completion, renderer: Renderer, offers_tools: bool) -> Record:
+    def _details(self, completion: Completion, renderer: Renderer, slot: _Slot) -> Record:
         details: Record = {
             "finish_reason": completion.finish_reason,
             "completion_tokens": len(completion.token_ids),
@@ -109,8 +111,9 @@ class Answers(Predictor):
         if completion.error:
             details["error"] = completion.error
         # Without tools, bare JSON that looks like a call is an answer.
-        may_call = offers_tools or "<tool_call>" in completion.text
-        if may_call and (calls := parsed_answer(completion.text).get("tool_calls")):
+        is_tagged = any(tags.opening and tags.opening in completion.text for tags in CALL_TAGS)
+        may_call = is_tagged or slot.tools or "reference_tool_calls" in slot.line
+        if may_call and (calls := parsed_answer(completion.text, slot.tools).get("tool_calls")):
             details["tool_calls"] = calls
         if self.options.logprobs or self.options.top_logprobs:
             details |= {"token_ids": completion.token_ids, "logprobs": completion.logprobs}

@@ -4,6 +4,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
+from strop.console import say
 from strop.data.conversation import Conversation
 from strop.errors import StropError
 from strop.inference.rows import NumberedRow
@@ -17,8 +18,11 @@ Line = tuple[int, Record]
 class Predictor(ABC):
     """Making one loads no weights. They live only as long as `predict` runs."""
 
+    ignored_options: frozenset[str] = frozenset()
+
     def __init__(self, options: JobOptions) -> None:
         self.options, self.sampling = options, options.sampling
+        self._has_named_columns = False
 
     @abstractmethod
     def read(self, row: NumberedRow) -> Conversation: ...
@@ -27,14 +31,19 @@ class Predictor(ABC):
     def predict(self, rows: Iterator[NumberedRow]) -> Iterator[Line]:
         """A line for each row, in order. A row's own fault goes into its line."""
 
-    def known_columns(self, row: NumberedRow) -> Iterable[Any]:
-        return row.spelling.known_names(row.cells).values()
+    def shown_columns(self, row: NumberedRow, read: Conversation) -> Iterable[Any]:
+        """Those that the row's line holds in fields of its own."""
+        names = row.spelling.known_names(row.cells).values()
+        return [n for n in names if n not in read.unused or row.cells[n] is read.solution]
 
-    def other_columns(self, row: NumberedRow) -> Record:
+    def other_columns(self, row: NumberedRow, read: Conversation | None = None) -> Record:
         """Such as an id, by which users join results with their data."""
         with suppress(StropError):
-            known = set(self.known_columns(row))
-            if others := {str(k): v for k, v in row.cells.items() if k not in known}:
+            shown = set(self.shown_columns(row, read or Conversation([])))
+            if others := {str(k): v for k, v in row.cells.items() if k not in shown}:
+                if read and not self._has_named_columns:
+                    self._has_named_columns = True
+                    say(f"The model does not see these columns: {', '.join(others):.500}")
                 return {"columns": others}
         return {}
 

@@ -4,22 +4,25 @@ from collections.abc import Iterator
 
 from strop.data.conversation import Conversation
 from strop.data.encoder import Encoder
-from strop.data.length import split
+from strop.data.length import split, truncate
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample, make_sample
 from strop.errors import StropError
 from strop.inference.predictors.base import Line, Predictor, chunks, too_long
 from strop.inference.rows import NumberedRow
 from strop.model import load_model
+from strop.options.sampling import SamplingOptions
 from strop.runs.folder import Record
 from strop.runs.source import locate
 
+_FROM_THE_LEFT = {"truncation_strategy": "left"}
+
 
 class Likelihood(Predictor):
-    stage = "sft"  # which reads plain text too
+    ignored_options = frozenset((*SamplingOptions.model_fields, "logprobs"))
 
     def read(self, row: NumberedRow) -> Conversation:
-        conversation = row.read(self.stage)
+        conversation = row.read("sft")  # which reads plain text too
         if conversation.desirable is False:
             raise StropError("its label says that the answer is bad.")
         return conversation
@@ -27,6 +30,7 @@ class Likelihood(Predictor):
     def predict(self, rows: Iterator[NumberedRow]) -> Iterator[Line]:
         options, source = self.options, locate(self.options)
         model = load_model(source, Renderer(source, options), options)
+        model = model.in_int8() if options.int8_weights else model
         encoder = Encoder(model.renderer, options.as_training("sft"))
         for chunk in chunks(rows, options.max_batch_size):
             lines: dict[int, Record] = {}
@@ -49,9 +53,18 @@ class Likelihood(Predictor):
         if conversation.text is not None:
             drafts = split(drafts[0], limit, renderer.adds_bos)
         if (longest := max(len(draft.token_ids) for draft in drafts)) > limit:
-            raise too_long(longest, limit)
+            if self.options.truncate:
+                left = self.options.as_training("sft").model_copy(update=_FROM_THE_LEFT)
+                cut = truncate(drafts, limit, left, renderer.tokenizer.bos_token_id)
+                drafts = [draft for draft in cut if draft.trains_an_answer]
+            if not self.options.truncate or not drafts:
+                raise too_long(longest, limit)
         return [make_sample(conversation.row, draft.token_ids, draft.trained) for draft in drafts]
 
 
 class DocumentLikelihood(Likelihood):
-    stage = "pt"  # where a lone prompt is a document too
+    def read(self, row: NumberedRow) -> Conversation:
+        try:
+            return row.read("pt")  # where a lone prompt is a document too
+        except StropError:
+            return super().read(row)

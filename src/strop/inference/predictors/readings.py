@@ -46,13 +46,13 @@ class _Reading(Predictor):
             outputs = iter(task.run([one for _, _, encoded in ready for one in encoded]))
             for row, read, encoded in ready:
                 own = list(islice(outputs, len(encoded)))
-                lines[row.number] = self.line(read, own, task) | self.other_columns(row)
+                lines[row.number] = self.line(read, own, task) | self.other_columns(row, read)
             yield from sorted(lines.items())
 
 
 class Embeddings(_Reading):
     def read(self, row: NumberedRow) -> Conversation:
-        return row.read("grpo")
+        return replace(row.read("grpo"), solution=None)
 
     def inputs(self, row: Conversation) -> list[Any]:
         if len(row.prompt) == 1:
@@ -68,7 +68,7 @@ class Classes(_Reading):
 
     def read(self, row: NumberedRow) -> Conversation:
         fields = Fields(row.cells, row.spelling)
-        read = row.read("rm" if fields.first(REJECTED) else "unlabelled")
+        read = row.read("rm" if fields.first(REJECTED) or fields.ranked_answers() else "unlabelled")
         read.cells = row.cells
         return read
 
@@ -109,10 +109,10 @@ class Relevance(_Reading):
             )
         return read
 
-    def known_columns(self, row: NumberedRow) -> Iterable[Any]:
+    def shown_columns(self, row: NumberedRow, read: Conversation) -> Iterable[Any]:
         names = self._names(row)
         own = [names[name] for name in (*DOCUMENT, *DOCUMENTS) if name in names]
-        return [*super().known_columns(row), *own]
+        return [*super().shown_columns(row, read), *own]
 
     def inputs(self, row: Conversation) -> list[Any]:
         documents = row.target if isinstance(row.target, list) else [row.target]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from strop.data.conversation import Conversation
 from strop.data.encoder import Encoder
+from strop.data.length import keep_end
 from strop.data.renderer import Renderer
 from strop.data.sample import scored_sample
 from strop.inference.tasks.task import Encoded, Item, read_item
@@ -36,7 +37,8 @@ class CausalReader:
         ids = item if isinstance(item, list) else self._encoder.whole_ids(item).tolist()
         if truncate:
             is_chat = isinstance(item, Conversation) and item.text is None
-            ids = ids[-self.longest :] if is_chat else ids[: self.longest]
+            bos = self.tokenizer.bos_token_id
+            ids = keep_end(ids, self.longest, bos) if is_chat else ids[: self.longest]
         return Encoded(ids)
 
     def encode_pair(self, query: str, document: str, truncate: bool) -> Encoded:

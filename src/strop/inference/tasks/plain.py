@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from strop.data.conversation import Conversation
+from strop.data.length import keep_end
 from strop.errors import StropError, first_line
 from strop.inference.tasks.files import ModelFiles
 from strop.inference.tasks.network import count_positions, load_network, pack_linear_layers
@@ -89,7 +90,9 @@ class PlainReader:
             )
         except Exception as error:  # a template may raise anything
             raise StropError(f"the chat template failed: {first_line(error)}") from error
-        return Encoded(ids[-self.longest :] if truncate else ids)
+        return Encoded(
+            keep_end(ids, self.longest, self.tokenizer.bos_token_id) if truncate else ids
+        )
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """Longest first. An input joins a batch only if it needs little padding there."""

@@ -19,6 +19,8 @@ def adapt(settings: Settings, tool: Tool | None, own: Collection[str]) -> None:
         _rows(settings)
     if "format" in own:
         _export(settings)
+    if settings.value("adapter") and "model" not in settings:  # an adapter names its own base
+        settings["model"] = settings.pop("adapter")
     # In a training config, these were for rollouts.
     keys = [settings[name].key for name in _PER_REQUEST if name in settings and name not in own]
     if keys and "port" in own and "stage" not in settings:
@@ -62,9 +64,6 @@ def _export(settings: Settings) -> None:
         settings["max_shard_size"] = size.giving(f"{count(size)}GB")
     if (ollama := settings.pop("to_ollama", None)) and truth(ollama):
         settings.put("format", ollama.giving("gguf"))
-    if adapter := settings.get("adapter"):
-        if adapter.key == "adapters":  # ms-swift's default
-            beside = f"{str(adapter.value).rstrip('/')}-merged"
-            settings.setdefault("output_dir", Setting(beside, "output_dir", Level.DEFAULT))
-        if "model" not in settings:
-            settings["model"] = settings.pop("adapter")
+    if (adapter := settings.get("adapter")) and adapter.key == "adapters":  # ms-swift's default
+        beside = f"{str(adapter.value).rstrip('/')}-merged"
+        settings.setdefault("output_dir", Setting(beside, "output_dir", Level.DEFAULT))

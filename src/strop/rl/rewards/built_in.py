@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from strop.data.conversation import Conversation
+from strop.data.templates.calls import split_reasoning
 from strop.options import TrainOptions
 from strop.rl.episode import Episode
 from strop.rl.rewards.deadline import outcome_of
@@ -39,7 +40,7 @@ def last_text(episode: Episode) -> str:
 
 
 def final_answer(episode: Episode) -> str:
-    return last_text(episode).rpartition("</think>")[2].strip()
+    return split_reasoning(last_text(episode))[1].strip()
 
 
 def last_block(text: str, *languages: str) -> str:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from strop.data.conversation import Message
-from strop.data.templates import ChatTemplate
 from strop.data.templates.habits import TOOL
+from strop.data.templates.template import ChatTemplate
 from strop.errors import StropError
 
 Gaps = dict[tuple[str, str], str]  # (the part before, the part after): the text between
