@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from strop.data.renderer import Renderer
 from strop.engine.builtin import BuiltinEngine
+from strop.engine.local import LocalEngine
 from strop.engine.protocol import Delta, Engine
 from strop.engine.sequence import Completion, Request
 from strop.engine.transformers import TransformersEngine
@@ -59,7 +60,7 @@ def _adapter_source(path: str, main: Source, options: EngineOptions) -> Source:
     return on_main
 
 
-def _engine(model: Model, options: EngineOptions, draft: Model | None, sharers: int) -> Engine:
+def _engine(model: Model, options: EngineOptions, draft: Model | None, sharers: int) -> LocalEngine:
     model = model.in_int8() if options.int8_weights else model
     if options.infer_backend == "transformers" or not model.decoder.uses_attend:
         if options.infer_backend == "builtin":

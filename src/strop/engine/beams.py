@@ -14,7 +14,7 @@ from strop.model.decoder import own_attention
 @torch.no_grad()
 def search_beams(model: Model, group: list[Sequence]) -> None:
     """Finishes the sequences of one request as its best beams, best first."""
-    width, version = model.vocabulary, model.weights.version.number
+    width, version = model.vocabulary, model.weights.version.updates
     try:
         beams = _search(model, group[0], len(group))
         # Scored again, as Transformers would have to keep every beam's logits of every step.

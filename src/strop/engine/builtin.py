@@ -6,8 +6,8 @@ from itertools import accumulate, compress
 import torch
 
 from strop.engine.beams import search_beams
+from strop.engine.local import LocalEngine
 from strop.engine.pages import pages_for
-from strop.engine.protocol import Engine
 from strop.engine.runner import Runner
 from strop.engine.sampler import sample_next
 from strop.engine.scheduler import Scheduler, Span
@@ -22,7 +22,7 @@ from strop.options import EngineOptions
 CACHE_SHARE = {"cuda": 0.7, "cpu": 0.25, "mps": 0.25}  # of free memory
 
 
-class BuiltinEngine(Engine):
+class BuiltinEngine(LocalEngine):
     def __init__(
         self, model: Model, options: EngineOptions, draft: Model | None = None, sharers: int = 1
     ) -> None:
@@ -59,8 +59,8 @@ class BuiltinEngine(Engine):
             self.scheduler.restart(self.scheduler.pool.capacity)
             self._version = self.model.weights.version.number
 
-    def sleep(self) -> None:
-        super().sleep()
+    def sleep(self, level: int = 1) -> None:
+        super().sleep(level)
         self._resize_cache(0)
 
     def wake(self) -> None:

@@ -11,9 +11,10 @@ from typing import Any
 
 from strop.data.conversation import Message
 from strop.data.layouts import read_messages
+from strop.data.renderer import Renderer
 from strop.engine.sequence import Completion, Request, Sequence
 from strop.errors import StropError, located
-from strop.model import Model
+from strop.model.updates import WeightUpdate
 from strop.options import EngineOptions, SamplingOptions, parse_options
 
 Prompt = str | list[Message] | list[int]
@@ -71,8 +72,9 @@ class Session:
 
 
 class Engine(ABC):
-    def __init__(self, model: Model, options: EngineOptions) -> None:
-        self.model, self.renderer, self.options = model, model.renderer, options
+    def __init__(self, renderer: Renderer, options: EngineOptions, vocabulary: int) -> None:
+        """`vocabulary` is how many token ids the model takes."""
+        self.renderer, self.options, self.vocabulary = renderer, options, vocabulary
         self._lock = threading.RLock()  # calls from several threads share the batch
         self._asleep = False
 
@@ -116,12 +118,20 @@ class Engine(ABC):
     def update_weights(self) -> None:
         """Drops all that came from older weights. An engine does this itself when they change."""
 
-    def sleep(self) -> None:
-        """Gives back the memory that only generating needs."""
+    @abstractmethod
+    def load_weights(self, update: WeightUpdate) -> None:
+        """For an awake engine with weights of its own. Later completions carry the version."""
+
+    def sleep(self, level: int = 1) -> None:
+        """Gives back the KV cache. Its own weights move to the host, or at level 2 are dropped."""
         self._asleep = True
 
     def wake(self) -> None:
+        """Updated weights that were dropped are missing until `load_weights`."""
         self._asleep = False
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the processes and connections that the engine has."""
 
     @abstractmethod
     def _start(self, groups: list[list[Sequence]]) -> None:
@@ -157,7 +167,7 @@ class Engine(ABC):
             raise StropError("The engine is asleep. Call wake() first.")
 
     def _sequences(self, requests: list[Request], streams_text: bool) -> list[list[Sequence]]:
-        limit, vocabulary = self.renderer.context_length, self.model.vocabulary
+        limit, vocabulary = self.renderer.context_length, self.vocabulary
         groups, seen = [], Counter[tuple[int | None, ...]]()
         for number, request in enumerate(requests):
             ids, count = request.prompt_ids, request.options.n

@@ -8,6 +8,8 @@ from strop.engine.sequence import Sequence
 from strop.model import Model
 from strop.model.distribution import History, penalize
 
+NOT_FINITE = "The model's output is not finite"
+
 
 def sample_next(model: Model, sequences: list[Sequence], logits: Tensor) -> None:
     """Appends a token to each sequence, drawn from its row of `logits`, which may be overwritten.
@@ -26,7 +28,7 @@ def sample_next(model: Model, sequences: list[Sequence], logits: Tensor) -> None
             edited.append(row)
         if options.top_logprobs:
             listed.append(row)
-    version = model.weights.version.number
+    version = model.weights.version.updates
     logits = penalize(logits, histories, model.renderer.stop_ids)
     for row in edited:
         _add_bias(logits[row], sequences[row].options.logit_bias)
@@ -46,7 +48,7 @@ def sample_next(model: Model, sequences: list[Sequence], logits: Tensor) -> None
 
 
 def not_finite(model: Model) -> str:
-    return f"The model's output is not finite in {model.dtype}."
+    return f"{NOT_FINITE} in {model.dtype}."
 
 
 def _add_bias(logits: Tensor, bias: dict[int, float]) -> None:

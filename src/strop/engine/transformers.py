@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from strop.engine.beams import search_beams
-from strop.engine.protocol import Engine
+from strop.engine.local import LocalEngine
 from strop.engine.sampler import sample_next
 from strop.engine.sequence import Sequence
 from strop.errors import StropError
@@ -38,7 +38,7 @@ class _Batch:
                 self.cache = None
 
 
-class TransformersEngine(Engine):
+class TransformersEngine(LocalEngine):
     """Transformers keeps the model's state. Strop's sampler still picks every token."""
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
@@ -59,8 +59,8 @@ class TransformersEngine(Engine):
                 batch.cache = None
             self._version = self.model.weights.version.number
 
-    def sleep(self) -> None:
-        super().sleep()
+    def sleep(self, level: int = 1) -> None:
+        super().sleep(level)
         self.update_weights()
 
     def _start(self, groups: list[list[Sequence]]) -> None:

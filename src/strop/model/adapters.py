@@ -1,5 +1,6 @@
 """Loads and makes LoRA adapters, in PEFT's format."""
 
+import json
 import warnings
 from collections.abc import Set
 from pathlib import Path
@@ -119,6 +120,32 @@ def build_adapter(network: Any, config: Any, tokens: list[int], new: Set[int]) -
 
 
 def save_adapter(network: Any, adapter: Any, state: dict[str, Tensor], folder: Path) -> None:
+    _settle_targets(network, adapter)
+    adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=adapts_ends(network))
+
+
+def adapter_contents(
+    network: Any, adapter: Any, state: dict[str, Tensor]
+) -> tuple[Any, dict[str, Tensor]]:
+    """The config and the tensors that `save_adapter` would write."""
+    from peft import get_peft_model_state_dict
+
+    _settle_targets(network, adapter)
+    tensors = get_peft_model_state_dict(adapter, state, save_embedding_layers=adapts_ends(network))
+    return adapter.active_peft_config, tensors
+
+
+def as_json(config: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(config.to_dict() | {"inference_mode": True}, default=sorted))
+
+
+def adapts_ends(network: Any) -> bool:
+    """If so, PEFT saves the embeddings with the adapter."""
+    ends = network.get_input_embeddings(), network.get_output_embeddings()
+    return any(hasattr(layer, "base_layer") for layer in ends)
+
+
+def _settle_targets(network: Any, adapter: Any) -> None:
     if expert_weights(network):
         # PEFT shortens the names, and on loading would take `gate_proj` to mean the experts too.
         adapter.active_peft_config.target_modules = {
@@ -129,9 +156,6 @@ def save_adapter(network: Any, adapter: Any, state: dict[str, Tensor], folder: P
     config = adapter.active_peft_config
     if isinstance(config.target_modules, set):  # its order differs between processes
         config.target_modules = sorted(config.target_modules)
-    ends = network.get_input_embeddings(), network.get_output_embeddings()
-    adapted = any(hasattr(layer, "base_layer") for layer in ends)
-    adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=adapted)
 
 
 def _embedding_names(network: Any) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample
 from strop.errors import StropError
-from strop.model.adapters import save_adapter
+from strop.model.adapters import adapter_contents, as_json, save_adapter
 from strop.model.attention import Attend, AttendToAncestors, Past
 from strop.model.decoder import Decoder, without_sharing
 from strop.model.fused import FusedDecoder
@@ -21,6 +21,7 @@ from strop.model.prefix import Prefix
 from strop.model.readout import Readout
 from strop.model.scores import Scoring, save_head, scored_inputs
 from strop.model.stacking import join_factors
+from strop.model.updates import WeightUpdate
 from strop.model.weights import TrainableWeights
 from strop.stream import Plan, Stream, Trunk, plan_micro_batches
 
@@ -116,7 +117,20 @@ class Model:
             save_head(self.network, self.scoring, folder, scored_inputs(self.renderer))
         self.renderer.save(folder)
 
-    def _save_weights(self, folder: Path) -> None:
+    def weight_update(self) -> WeightUpdate:
+        """For an engine that has loaded the base model."""
+        version = self.weights.version.updates
+        if self.prefix:
+            config, state = self.prefix.config(self.network.name_or_path), self.prefix.state()
+        elif self.adapter:
+            config, state = adapter_contents(self.network, self.adapter, self._state())
+        else:
+            named = self.network.named_parameters()
+            own = ((name, p.detach()) for name, p in named if not name.startswith("score."))
+            return WeightUpdate(version, None, own)
+        return WeightUpdate(version, as_json(config), state.items())
+
+    def _state(self) -> dict[str, Tensor]:
         # Tied names get the same master, so they are still seen as tied.
         named = (self.adapter or self.network).state_dict(keep_vars=True).items()
         state = {name: self.weights.master_of(tensor).detach() for name, tensor in named}
@@ -124,6 +138,11 @@ class Model:
             state = {name: value for name, value in state.items() if not name.startswith("score.")}
         if self.adapter:
             join_factors(self.adapter, state)
+        return state
+
+    def _save_weights(self, folder: Path) -> None:
+        state = self._state()
+        if self.adapter:
             save_adapter(self.network, self.adapter, state, folder)
         else:
             self.network.save_pretrained(folder, state_dict=state)

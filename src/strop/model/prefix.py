@@ -36,10 +36,17 @@ class Prefix(nn.Module):
         return {index: (layer[:, 0], layer[:, 1]) for index, layer in enumerate(layers)}
 
     def save(self, folder: Path, base: str) -> None:
+        self.config(base).save_pretrained(str(folder))
+        save_file(self.state(), folder / WEIGHTS, metadata={"format": "pt"})
+
+    def state(self) -> dict[str, Tensor]:
+        return {"prompt_embeddings": self.weight.detach().flatten(1).cpu()}
+
+    def config(self, base: str) -> Any:
         from peft import PrefixTuningConfig
 
         tokens, layers, _, heads, size = self.weight.shape
-        PrefixTuningConfig(
+        return PrefixTuningConfig(
             task_type="CAUSAL_LM",
             base_model_name_or_path=base,
             inference_mode=True,
@@ -49,9 +56,7 @@ class Prefix(nn.Module):
             token_dim=heads * size,
             encoder_hidden_size=heads * size,
             num_transformer_submodules=1,
-        ).save_pretrained(str(folder))
-        state = {"prompt_embeddings": self.weight.detach().flatten(1).cpu()}
-        save_file(state, folder / WEIGHTS, metadata={"format": "pt"})
+        )
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ class WeightVersion:
     """Counts changes to the trainable weights. What is derived from them holds for one version."""
 
     number: int = 0
+    updates: int = 0  # only the lasting changes. All ranks agree on it, and completions carry it.
 
 
 def is_plain_linear(layer: Any) -> bool:

@@ -51,6 +51,7 @@ class TrainableWeights:
             if self.masters[name] is not parameter:
                 parameter.copy_(self.masters[name])
         self.version.number += 1
+        self.version.updates += 1
 
     def snapshot(self) -> list[Tensor]:
         return [parameter.detach().clone() for parameter in self.parameters.values()]

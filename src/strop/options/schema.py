@@ -16,6 +16,7 @@ from strop.options.progress import CheckpointOptions, ValidationOptions
 from strop.options.reporting import ReportOptions
 from strop.options.rewards import RewardOptions
 from strop.options.sampling import RL
+from strop.options.scaling import RankOptions, SamplerOptions
 from strop.options.stages import DpoLoss, GrpoLoss, PolicyOptions, PreferenceOptions, RolloutOptions
 from strop.options.tuning import QuantizationOptions, TuningOptions
 
@@ -101,9 +102,11 @@ class OptimizerOptions(Options):
 
 
 class TrainOptions(
+    RankOptions,
     ReportOptions,
     CheckpointOptions,
     ValidationOptions,
+    SamplerOptions,
     PolicyOptions,
     RewardOptions,
     RolloutOptions,
@@ -160,6 +163,8 @@ class TrainOptions(
             raise ValueError("RL can't learn from greedy samples: raise temperature and top_k")
         if self.min_new_tokens > self.max_completion_length:
             raise ValueError("min_new_tokens is above max_completion_length")
+        if self.async_generate and self.vllm_mode != "server":
+            raise ValueError("async_generate needs vllm_mode server, and `strop rollout`")
         needs_group = self.stage == "grpo" and self.advantage_estimator != "reinforce_plus_plus"
         if needs_group and self.num_generations == 1:
             raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.engine import Engine
 from strop.engine.protocol import Session
-from strop.engine.sampler import not_finite
+from strop.engine.sampler import NOT_FINITE
 from strop.engine.sequence import Sequence
 from strop.inference.tasks import Encoded, Reranker
 from strop.inference.tasks.task import Task
@@ -89,7 +89,7 @@ class WritingLane(Lane):
             if tokens == one.tokens and not completion:
                 continue
             if completion and completion.error:
-                status = 500 if completion.error == not_finite(self.engine.model) else 400
+                status = 500 if completion.error.startswith(NOT_FINITE) else 400
                 news.append((job, ApiError(status, completion.error)))
                 self.drop(job)
                 return

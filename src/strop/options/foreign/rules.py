@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from strop.errors import StropError
 from strop.options.foreign.names import NATIVE
 from strop.options.foreign.settings import Level, Setting, Settings, as_list, count, plain, truth
 from strop.options.foreign.tools import LLAMA_FACTORY, SWIFT, Tool
+from strop.options.scaling import launched_size
 
 _SWIFT_REWARDS = "accuracy format cosine repetition soft_overlong math toolbench react_format"
 _INTERLEAVING = {"interleave_under": "first_exhausted", "interleave_over": "all_exhausted"}
@@ -17,6 +19,7 @@ _INTERLEAVING = {"interleave_under": "first_exhausted", "interleave_over": "all_
 
 def combine(settings: Settings, tool: Tool | None) -> None:
     _losses(settings)
+    _sharding(settings)
     _batch_size(settings, tool)
     _truncation(settings, tool)
     _thinking(settings)
@@ -67,12 +70,28 @@ def _read(setting: Setting) -> str:
         raise StropError(f"{setting.key}: can't read {setting.value}: {error.strerror}.") from None
 
 
+def _sharding(settings: Settings) -> None:
+    """ZeRO's third stage is what FSDP does. Its lower ones only change memory use."""
+    if (fsdp := settings.get("fsdp")) and plain(fsdp.value) not in (True, False, None):
+        settings["fsdp"] = fsdp.giving(bool(fsdp.value) and "no_shard" not in str(fsdp.value))
+    for name in "deepspeed", "ds_stage":
+        if re.search(r"^3$|z(ero)?_?3", str(settings.value(name)).rpartition("/")[2]):
+            settings.setdefault("fsdp", settings.pop(name).giving(True))
+
+
+def _rank_count(settings: Settings, tool: Tool | None) -> int:
+    if tool and (started := os.environ.get("NPROC_PER_NODE")):  # how both tools start ranks
+        settings.setdefault("nproc", Setting(started, "NPROC_PER_NODE", Level.DEFAULT))
+    return launched_size() or (count(settings["nproc"]) if "nproc" in settings else 1)
+
+
 def _batch_size(settings: Settings, tool: Tool | None) -> None:
     per_device = _take(settings, "per_device_train_batch_size")
     accumulation = _take(settings, "gradient_accumulation_steps")
     parts = [part for part in (per_device, accumulation) if part]
     level = max((part.level for part in parts), default=Level.DEFAULT)
     given, grpo = settings.get("batch_size"), settings.value("stage") == "grpo"
+    ranks = _rank_count(settings, tool)
     if (given and given.level > level) or (not parts and (grpo or not tool)):
         return
     if per_device:
@@ -86,6 +105,7 @@ def _batch_size(settings: Settings, tool: Tool | None) -> None:
             "gradient_accumulation_steps multiplies per_device_train_batch_size. Give both, or "
             "only batch_size, which is all the rows of an optimizer step."
         )
+    rows *= ranks
     if accumulation:
         rows *= count(accumulation)
     elif tool and not grpo:

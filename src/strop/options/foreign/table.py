@@ -49,6 +49,7 @@ _SYNONYMS = {
     "mask_truncated_completions": "overlong_filter",
     "max_completion_length": "max_new_tokens response_length",
     "stop": "stop_words",
+    "nproc": "nproc_per_node ray_num_workers",
 }
 RENAMED = {key: name for name, keys in _SYNONYMS.items() for key in keys.split()}
 
@@ -175,7 +176,7 @@ NO_EFFECT = """
     per_device_eval_batch_size predict_with_generate compute_accuracy acc_strategy
     ignore_pad_token_for_loss
 
-    deepspeed ds_stage ds_offload ds3_gather_for_generation fsdp fsdp_config ddp_* ray_*
+    deepspeed ds_stage ds_offload ds3_gather_for_generation fsdp_config ddp_* ray_*
     device_count device_map local_rank sequence_parallel_size
 
     preprocessing_num_workers preprocessing_batch_size dataset_num_proc dataloader_num_workers
@@ -190,8 +191,7 @@ NO_EFFECT = """
     use_liger_kernel use_reentrant_gc gradient_checkpointing_kwargs padding_free padding_side tf32
     torch_compile use_logits_to_keep upcast_lmhead_output use_cache use_kv_cache
 
-    use_vllm vllm_* sglang_* lmdeploy_* sleep_level offload_model offload_optimizer
-    move_model_batches async_generate stream
+    use_vllm vllm_* sglang_* lmdeploy_* move_model_batches stream
 
     quantization_method quantization_type double_quantization bnb_4bit_* galore_* apollo_* badam_*
     loraplus_lr_embedding pissa_iter reward_model_type num_labels
