@@ -2,8 +2,11 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_is_muted = False
 
 
 def printable(text: str) -> str:
@@ -12,4 +15,16 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    if not _is_muted:
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def muted(is_muted: bool) -> Iterator[None]:
+    """For ranks that would only repeat what the first one says."""
+    global _is_muted
+    _is_muted = is_muted
+    try:
+        yield
+    finally:
+        _is_muted = False

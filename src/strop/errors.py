@@ -30,5 +30,5 @@ class Stopped(KeyboardInterrupt):
     """A run was asked to stop, by Ctrl-C or by SIGTERM."""
 
     def __init__(self, signal_number: int) -> None:
-        super().__init__()
+        super().__init__(signal_number)
         self.signal_number = signal_number

@@ -89,7 +89,7 @@ def test_they_agree_on_smollm(tmp_path, dtype, limit):
 
 def test_the_gap_would_show_a_sampler_left_on_old_weights(llama, tmp_path, monkeypatch):
     stale = strop.load(llama, dtype="float32")
-    monkeypatch.setattr("strop.training.assembly.engine_for", lambda *_: stale)
+    monkeypatch.setattr("strop.training.sampling.engine_for", lambda *_: stale)
     first, *later = column(train(llama, tmp_path), "logprob_gap")
     assert first < 1e-3 < 0.08 < min(later)
 

@@ -120,19 +120,15 @@ def build_adapter(network: Any, config: Any, tokens: list[int], new: Set[int]) -
 
 
 def save_adapter(network: Any, adapter: Any, state: dict[str, Tensor], folder: Path) -> None:
-    _settle_targets(network, adapter)
+    settle_targets(network, adapter)
     adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=adapts_ends(network))
 
 
-def adapter_contents(
-    network: Any, adapter: Any, state: dict[str, Tensor]
-) -> tuple[Any, dict[str, Tensor]]:
-    """The config and the tensors that `save_adapter` would write."""
+def adapter_tensors(network: Any, adapter: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Those that `save_adapter` would write."""
     from peft import get_peft_model_state_dict
 
-    _settle_targets(network, adapter)
-    tensors = get_peft_model_state_dict(adapter, state, save_embedding_layers=adapts_ends(network))
-    return adapter.active_peft_config, tensors
+    return get_peft_model_state_dict(adapter, state, save_embedding_layers=adapts_ends(network))
 
 
 def as_json(config: Any) -> dict[str, Any]:
@@ -145,7 +141,7 @@ def adapts_ends(network: Any) -> bool:
     return any(hasattr(layer, "base_layer") for layer in ends)
 
 
-def _settle_targets(network: Any, adapter: Any) -> None:
+def settle_targets(network: Any, adapter: Any) -> None:
     if expert_weights(network):
         # PEFT shortens the names, and on loading would take `gate_proj` to mean the experts too.
         adapter.active_peft_config.target_modules = {

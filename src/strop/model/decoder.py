@@ -14,12 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, GradientCheckpointingLayer
 
+from strop.errors import StropError
 from strop.kernels.layouts import Attention
 from strop.model.attention import Attend, window_of
 from strop.stream import Stream, build_stream
 
 
-class UnsupportedError(Exception):
+class UnsupportedError(StropError):
     """This path can't run this model."""
 
 

@@ -1,5 +1,6 @@
 """Llama-shaped models, written once in terms of `kernels/`, for both training and decoding."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,12 +54,14 @@ class FusedLayer(nn.Module):
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self.index, self.kernels = index, kernels
-        self.qkv = Projection(
-            [attention.q_proj, attention.k_proj, attention.v_proj], kernels, version
+        self.gathered = getattr(layer, "gathered", None)  # see `Shards`
+        project = partial(
+            Projection, kernels=kernels, version=version, is_sharded=bool(self.gathered)
         )
-        self.out = Projection([attention.o_proj], kernels, version)
-        self.gate_up = Projection([mlp.gate_proj, mlp.up_proj], kernels, version)
-        self.down = Projection([mlp.down_proj], kernels, version)
+        self.qkv = project([attention.q_proj, attention.k_proj, attention.v_proj])
+        self.out = project([attention.o_proj])
+        self.gate_up = project([mlp.gate_proj, mlp.up_proj])
+        self.down = project([mlp.down_proj])
         self.norms = [_settings(layer.input_layernorm), _settings(layer.post_attention_layernorm)]
         head_norms = sorted(_parts(attention) & {"q_norm", "k_norm"}, reverse=True)
         self.head_norms = [_settings(getattr(attention, name)) for name in head_norms]
@@ -128,7 +131,8 @@ class FusedDecoder:
         for layer in self.layers:
             how = Attention(layer.scale, window_of(self.body.config, layer.index))
             wanted = rows if layer is self.layers[-1] else None
-            x, residual = layer(x, residual, (cos, sin), attend, how, wanted)
+            run = partial(layer.gathered, layer) if layer.gathered else layer
+            x, residual = run(x, residual, (cos, sin), attend, how, wanted)
         return _add_norm(self.kernels, x, residual, *_settings(self.body.norm))[0]
 
     def checkpoint_activations(self) -> None:

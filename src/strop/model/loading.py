@@ -1,21 +1,24 @@
 """Loads a model for a job: its weights, its adapter, and the path that runs it."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
 from strop.data.dataset import AddedTokens
 from strop.data.renderer import Renderer
 from strop.errors import StropError
-from strop.kernels import select_kernels
-from strop.model.decoder import UnsupportedError
+from strop.kernels import Kernels, select_kernels
+from strop.model.decoder import Decoder, UnsupportedError
 from strop.model.experts import keep_experts_unmerged
 from strop.model.fused import is_llama_shaped
 from strop.model.hardware import choose_device, fastest_dtype
+from strop.model.head import Head
 from strop.model.model import Model
 from strop.model.noise import add_dropout, add_neftune
 from strop.model.paths import choose_path
@@ -26,11 +29,12 @@ from strop.model.quantization import quantized_loading, settle_quantized
 from strop.model.scores import Scoring, attach_head
 from strop.model.sharing import share_weights
 from strop.model.token_rows import embed_rows_directly
-from strop.model.tuning import set_up_tuning
+from strop.model.tuning import Tuning, set_up_tuning
 from strop.model.vocabulary import unlearnt_rows
 from strop.model.weights import TrainableWeights
 from strop.options import EngineOptions, TrainOptions
 from strop.options.tuning import QuantizationOptions
+from strop.ranks import ALONE, Ranks
 from strop.runs.source import Source, loading
 
 
@@ -41,14 +45,15 @@ def load_model(
     added: AddedTokens | None = None,
     scoring: Scoring | None = None,
     lender: Model | None = None,
+    ranks: Ranks = ALONE,
 ) -> Model:
     """Frozen, unless `options` are those of a training run, whose rows hold the `added` tokens.
 
     Weights that equal those of a frozen `lender` take no memory of their own.
     """
     device = choose_device(options.device)
-    load = partial(
-        _load, source, renderer, options, added or AddedTokens(), scoring, lender, device
+    load = _Loading(
+        source, renderer, options, added or AddedTokens(), scoring, lender, ranks, device
     )
     if options.dtype != "auto":
         return load(getattr(torch, options.dtype))
@@ -59,60 +64,107 @@ def load_model(
     return load(otherwise)
 
 
-def _load(
-    source: Source,
-    renderer: Renderer,
-    options: EngineOptions,
-    added: AddedTokens,
-    scoring: Scoring | None,
-    lender: Model | None,
-    device: torch.device,
-    dtype: torch.dtype,
-    fused_only: bool = False,
-) -> Model:
-    training = options if isinstance(options, TrainOptions) else None
-    trains_base = training is not None and training.tuner_type in ("full", "freeze")
-    stored = torch.float32 if trains_base else dtype
-    with loading(source.name):
-        network = load_network(source, stored, scoring, _bits(options), device)
-    if fused_only and not is_llama_shaped(network):
-        raise UnsupportedError
-    with loading(source.name), torch.random.fork_rng(devices=[]):
-        # PEFT draws from the global generator.
-        torch.default_generator.manual_seed(training.seed if training else 0)
-        tuning = set_up_tuning(network, source, renderer, options, added)
-    if fused_only and not is_llama_shaped(network):  # the adapter may have changed that
-        raise UnsupportedError
-    originals = cast_down(network, dtype, device) if trains_base else {}
-    if lender:
-        share_weights(network, lender)
-    network.to(device).eval()  # the model's own dropout stays off
-    keep_experts_unmerged(network)
-    if training:
-        _add_noise(network, training)
-        if training.upcast_layernorm:
-            upcast_norms(network, dtype, originals)
-    version, kernels = WeightVersion(), select_kernels(device, dtype)
-    decoder, head = choose_path(network, kernels, version, fused_only)
-    embed_rows_directly(network.get_input_embeddings())
-    if tuning.prefix_length:
-        if scoring and scoring.kind == "score":
-            raise StropError("A prefix can't be saved with a score head. Use tuner_type lora.")
-        prefix = new_prefix(tuning.prefix_length, decoder, kernels, renderer, device)
-        network.learned_prefix = prefix.requires_grad_(training is not None)
-        if source.adapter:
-            with loading(source.name):
-                load_prefix(prefix, source.adapter)
-    if scoring:
-        if getattr(decoder, "with_head", False):
-            raise StropError("Strop can't reach this model's hidden states, which a head reads.")
+class _Network(NamedTuple):
+    network: Any
+    tuning: Tuning
+    originals: dict[str, Tensor]
+    unlearnt: dict[str, tuple[list[int], float]]
+    shards: Any | None
+
+
+@dataclass
+class _Loading:
+    source: Source
+    renderer: Renderer
+    options: EngineOptions
+    added: AddedTokens
+    scoring: Scoring | None
+    lender: Model | None
+    ranks: Ranks
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        self.training = self.options if isinstance(self.options, TrainOptions) else None
+
+    def __call__(self, dtype: torch.dtype, fused_only: bool = False) -> Model:
+        if self.training and self.training.fsdp and self.ranks.size > 1:
+            from strop.model.sharding import make_mesh
+
+            # A rank keeps only its shard, so a host never holds more than one whole copy.
+            load = partial(self._network, dtype, fused_only, make_mesh(self.ranks, self.device))
+            network, tuning, originals, unlearnt, shards = self.ranks.in_turns(load)
+        else:
+            network, tuning, originals, unlearnt, shards = self._network(dtype, fused_only, None)
+        version, kernels = WeightVersion(), select_kernels(self.device, dtype)
+        complete = partial(self._complete, network, tuning, kernels, version, fused_only)
+        with torch.no_grad():
+            decoder, head = shards(complete) if shards else complete()
+        if shards:
+            shards.release()
+        weights = TrainableWeights(network, originals, version, self.ranks)
+        for name, (rows, size) in unlearnt.items():
+            weights.mark_unlearnt(name, rows, size)
+        parts = network, tuning.adapter, weights, self.renderer, decoder, head, dtype
+        return Model(*parts, self.scoring, tuning.inherited, shards)
+
+    def _network(self, dtype: torch.dtype, fused_only: bool, mesh: Any | None) -> _Network:
+        source, training, device = self.source, self.training, self.device
+        trains_base = training is not None and training.tuner_type in ("full", "freeze")
+        stored = torch.float32 if trains_base else dtype
         with loading(source.name):
-            attach_head(network, source, scoring)
-    weights = TrainableWeights(network, originals, version)
-    weights.unlearnt = unlearnt_rows(network, weights, tuning.tokens)
-    return Model(
-        network, tuning.adapter, weights, renderer, decoder, head, scoring, tuning.inherited
-    )
+            network = load_network(source, stored, self.scoring, _bits(self.options), device)
+        if fused_only and not is_llama_shaped(network):
+            raise UnsupportedError
+        with loading(source.name), torch.random.fork_rng(devices=[]):
+            # PEFT draws from the global generator.
+            torch.default_generator.manual_seed(training.seed if training else 0)
+            tuning = set_up_tuning(network, source, self.renderer, self.options, self.added)
+        if fused_only and not is_llama_shaped(network):  # the adapter may have changed that
+            raise UnsupportedError
+        if mesh:
+            from strop.model.sharding import Shards, to_be_sharded
+        sharded = to_be_sharded(network) if mesh else set()
+        originals = cast_down(network, dtype, device, sharded) if trains_base else {}
+        if self.lender:
+            share_weights(network, self.lender)
+        (network if mesh else network.to(device)).eval()  # the model's own dropout stays off
+        keep_experts_unmerged(network)
+        if training:
+            _add_noise(network, training)
+            if training.upcast_layernorm:
+                upcast_norms(network, dtype, originals)
+        unlearnt = unlearnt_rows(network, tuning.tokens)
+        shards = Shards(network, mesh, dtype, device) if mesh else None
+        return _Network(network, tuning, originals, unlearnt, shards)
+
+    def _complete(
+        self,
+        network: Any,
+        tuning: Tuning,
+        kernels: Kernels,
+        version: WeightVersion,
+        fused_only: bool,
+    ) -> tuple[Decoder, Head]:
+        """The steps that run the network."""
+        source, scoring = self.source, self.scoring
+        decoder, head = choose_path(network, kernels, version, fused_only)
+        embed_rows_directly(network.get_input_embeddings())
+        if tuning.prefix_length:
+            if scoring and scoring.kind == "score":
+                raise StropError("A prefix can't be saved with a score head. Use tuner_type lora.")
+            prefix = new_prefix(tuning.prefix_length, decoder, kernels, self.renderer, self.device)
+            network.learned_prefix = prefix.requires_grad_(self.training is not None)
+            if source.adapter:
+                with loading(source.name):
+                    load_prefix(prefix, source.adapter)
+        if scoring:
+            if getattr(decoder, "with_head", False):
+                raise StropError(
+                    "Strop can't reach this model's hidden states, which a head reads."
+                )
+            with loading(source.name):
+                attach_head(network, source, scoring)
+        return decoder, head
 
 
 def _bits(options: EngineOptions) -> int | None:

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample
 from strop.errors import StropError
-from strop.model.adapters import adapter_contents, as_json, save_adapter
 from strop.model.attention import Attend, AttendToAncestors, Past
 from strop.model.decoder import Decoder, without_sharing
 from strop.model.fused import FusedDecoder
@@ -19,11 +19,11 @@ from strop.model.head import Head, find_targets
 from strop.model.noise import NoisyPass, noisy
 from strop.model.prefix import Prefix
 from strop.model.readout import Readout
-from strop.model.scores import Scoring, save_head, scored_inputs
-from strop.model.stacking import join_factors
+from strop.model.saving import adapter_config, save_model, weight_update
+from strop.model.scores import Scoring
 from strop.model.updates import WeightUpdate
-from strop.model.weights import TrainableWeights
-from strop.stream import Plan, Stream, Trunk, plan_micro_batches
+from strop.model.weights import TrainableWeights, own_part
+from strop.stream import Plan, Stream, Trunk, build_stream, divide, plan_micro_batches
 
 
 @dataclass(eq=False, repr=False)
@@ -36,12 +36,14 @@ class Model:
     renderer: Renderer
     decoder: Decoder
     head: Head
+    dtype: torch.dtype
     scoring: Scoring | None = None
     adapter_options: dict[str, Any] = field(default_factory=dict)  # those that its adapter settles
+    shards: Any | None = None  # under FSDP
 
     def __post_init__(self) -> None:
         self.device: torch.device = self.network.device
-        self.dtype: torch.dtype = self.network.dtype
+        self.ranks = self.weights.ranks
         self.kernels = self.head.kernels
         self.vocabulary: int = self.network.config.get_text_config().vocab_size
         self.prefix: Prefix | None = getattr(self.network, "learned_prefix", None)
@@ -67,6 +69,8 @@ class Model:
         ids, places, wanted = (
             torch.from_numpy(a).to(self.device) for a in (token_ids, positions, rows)
         )
+        if self.shards:
+            return self.shards(self.decoder, ids, places, wanted, attend)
         return self.decoder(ids, places, wanted, attend)
 
     def micro_batches(
@@ -74,6 +78,7 @@ class Model:
     ) -> Iterator[tuple[list[Sample], Readout]]:
         """Yields some samples at a time, with what the model says about their loss tokens.
 
+        All ranks give the same samples, and each gets its share.
         To get gradients, call `backward` on each loss before asking for the next, and go on to the
         end: shared prefixes get their backward pass once all their branches have had theirs.
         """
@@ -82,17 +87,24 @@ class Model:
             raise StropError(f"The prefix leaves room for {room} tokens. Set max_length to that.")
         if self._noise and samples:
             self._noise = self._noise._replace(length=sum(lengths) / len(lengths))
-        return self._walk(plan_micro_batches(samples, budget, self.decoder.uses_attend), None)
+        own = divide(samples, self.ranks.size)[self.ranks.rank]
+        plan = plan_micro_batches(own, budget, self.decoder.uses_attend, trunks=not self.shards)
+        return self._in_step(plan, samples) if self.shards else self._walk(plan, None)
 
     @torch.no_grad()
     def read(self, samples: list[Sample], budget: int, *names: str) -> list[list[np.ndarray]]:
         """For each of these attributes of a Readout, each sample's part of it."""
-        found: dict[Sample, tuple[Tensor, ...]] = {}
+        numbers = {sample: number for number, sample in enumerate(samples)}
+        own: dict[int, tuple[np.ndarray, ...]] = {}
         for some, readout in self.micro_batches(samples, budget):
-            sizes = [len(sample.loss_indices) for sample in some]
-            parts = (getattr(readout, name).cpu().split(sizes) for name in names)
-            found.update(zip(some, zip(*parts, strict=True), strict=True))
-        return [[found[sample][i].numpy() for sample in samples] for i in range(len(names))]
+            if not readout.is_filler:
+                ends = np.cumsum([len(sample.loss_indices) for sample in some])[:-1]
+                parts = (np.split(getattr(readout, name).cpu().numpy(), ends) for name in names)
+                own.update(
+                    zip(map(numbers.__getitem__, some), zip(*parts, strict=True), strict=True)
+                )
+        found = {number: one for part in self.ranks.gather(own) for number, one in part.items()}
+        return [[found[numbers[sample]][i] for sample in samples] for i in range(len(names))]
 
     def logprobs(self, samples: list[Sample], budget: int) -> list[np.ndarray]:
         """Each sample's log-probs of its loss tokens."""
@@ -101,53 +113,43 @@ class Model:
     @contextmanager
     def noise(self, seed: int) -> Iterator[None]:
         """Inside, passes with gradients have the run's dropout and NEFTune, drawn from `seed`."""
-        self._noise = NoisyPass(seed, number=0, length=1)
+        self._noise = NoisyPass(seed, number=self.ranks.rank << 32, length=1)
         try:
             yield
         finally:
             self._noise = None
 
     def save(self, folder: Path) -> None:
-        """A plain PEFT adapter or Transformers model, in fp32 so that no update is rounded away."""
-        if self.prefix:
-            self.prefix.save(folder, self.network.name_or_path)
-        else:
-            self._save_weights(folder)
-        if self.scoring:
-            save_head(self.network, self.scoring, folder, scored_inputs(self.renderer))
-        self.renderer.save(folder)
+        """Under FSDP all ranks must call this. The first one writes."""
+        save_model(self, folder)
 
     def weight_update(self) -> WeightUpdate:
-        """For an engine that has loaded the base model."""
-        version = self.weights.version.updates
-        if self.prefix:
-            config, state = self.prefix.config(self.network.name_or_path), self.prefix.state()
-        elif self.adapter:
-            config, state = adapter_contents(self.network, self.adapter, self._state())
-        else:
-            named = self.network.named_parameters()
-            own = ((name, p.detach()) for name, p in named if not name.startswith("score."))
-            return WeightUpdate(version, None, own)
-        return WeightUpdate(version, as_json(config), state.items())
+        """For an engine that has loaded the base model. Under FSDP all ranks must read it."""
+        return weight_update(self)
 
-    def _state(self) -> dict[str, Tensor]:
-        # Tied names get the same master, so they are still seen as tied.
-        named = (self.adapter or self.network).state_dict(keep_vars=True).items()
-        state = {name: self.weights.master_of(tensor).detach() for name, tensor in named}
-        if self.scoring and self.network.score.bias is not None:  # it gets a file of its own
-            state = {name: value for name, value in state.items() if not name.startswith("score.")}
-        if self.adapter:
-            join_factors(self.adapter, state)
-        return state
+    def adapter_config(self) -> dict[str, Any] | None:
+        return adapter_config(self)
 
-    def _save_weights(self, folder: Path) -> None:
-        state = self._state()
-        if self.adapter:
-            save_adapter(self.network, self.adapter, state, folder)
-        else:
-            self.network.save_pretrained(folder, state_dict=state)
-            self.network.config.dtype = torch.float32
-            self.network.config.save_pretrained(folder)
+    def memory(self, of_network: bool) -> list[Tensor]:
+        """The tensors that only training reads, and perhaps the network's own."""
+        weights = self.weights
+        masters = [m for name, m in weights.masters.items() if m is not weights.parameters[name]]
+        network = map(own_part, self.network.parameters()) if of_network else ()
+        return [*masters, *chain(*weights.snapshots), *network]
+
+    def _in_step(self, plan: Plan, samples: list[Sample]) -> Iterator[tuple[list[Sample], Readout]]:
+        """FSDP's ranks must run equally many passes, with gradients for the same weights."""
+        assert self.shards
+        missing = max(self.ranks.gather(len(plan))) - len(plan)
+        try:
+            yield from self._walk(plan, None)
+            for _ in range(missing):
+                shortest = min(samples, key=lambda sample: len(sample.token_ids))
+                mates = [s for s in samples if s.group == shortest.group is not None]
+                stream = build_stream(mates or [shortest])
+                yield stream.samples, replace(self._read(stream, None), is_filler=True)
+        finally:
+            self.shards.release()
 
     def _walk(self, plan: Plan, past: Past | None) -> Iterator[tuple[list[Sample], Readout]]:
         for piece in plan:

@@ -1,6 +1,6 @@
 """Which weights are held in which precision."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from functools import partial
 from typing import Any
 
@@ -8,11 +8,16 @@ import torch
 from torch import Tensor, nn
 
 
-def cast_down(network: nn.Module, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
-    """Casts the parameters, but not buffers such as RoPE's. Returns the trained ones in fp32."""
+def cast_down(
+    network: nn.Module, dtype: torch.dtype, device: torch.device, sharded: Set[Tensor]
+) -> dict[str, Tensor]:
+    """Casts the parameters, but not buffers such as RoPE's. Returns the trained ones in fp32.
+
+    FSDP does this itself for the `sharded` ones that are trained.
+    """
     originals = {}
     for name, parameter in network.named_parameters():
-        if parameter.dtype != dtype:
+        if parameter.dtype != dtype and not (parameter.requires_grad and parameter in sharded):
             if parameter.requires_grad:
                 originals[name] = parameter.detach().to(device)
             parameter.data = parameter.data.to(dtype)

@@ -40,13 +40,15 @@ class _Adapter:
 class Projection:
     """Adapters are never merged: in bf16, a small update would round to nothing."""
 
-    def __init__(self, layers: list[Any], kernels: Kernels, version: WeightVersion) -> None:
-        self.kernels, self.version = kernels, version
-        bases = [getattr(layer, "base_layer", layer) for layer in layers]
-        self.weights: list[Tensor] = [base.weight for base in bases]
+    def __init__(
+        self, layers: list[Any], kernels: Kernels, version: WeightVersion, is_sharded: bool = False
+    ) -> None:
+        """Sharded weights are whole only during a call, so nothing that is made of them is kept."""
+        self.kernels, self.version, self._is_sharded = kernels, version, is_sharded
+        self._layers = bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.biases: list[Tensor] = [base.bias for base in bases if base.bias is not None]
         self.widths: list[int] = [base.out_features for base in bases]
-        self.joined = _join_in_place(self.weights)
+        self._joined = None if is_sharded or not layers[1:] else _join_in_place(self.weights)
         self.adapters: list[_Adapter] = []
         self.rank = 0
         self.dropout: SeededDropout | None = None  # the joined layers share one mask
@@ -78,6 +80,17 @@ class Projection:
         return out + torch.cat(self.biases) if self.biases else out
 
     @property
+    def weights(self) -> list[Tensor]:
+        return [layer.weight for layer in self._layers]
+
+    @property
+    def joined(self) -> Tensor:
+        if self._joined is not None:
+            return self._joined
+        first, *others = (weight.detach() for weight in self.weights)
+        return torch.cat([first, *others]) if others else first
+
+    @property
     def trains_base(self) -> bool:
         return any(weight.requires_grad for weight in self.weights)
 
@@ -101,17 +114,20 @@ class Projection:
         if not self.adapters:
             return base(x), None
         if mask is not None:
-            return self._multiply_masked(x, backward, mask)
-        if backward not in self._adapted:
-            self._adapted[backward] = base.adapted(*self._factors(backward))
-        return self._adapted[backward](x)
+            return self._multiply_masked(x, base, backward, mask)
+        if (adapted := self._adapted.get(backward)) is None:
+            adapted = base.adapted(*self._factors(backward))
+            if not self._is_sharded:
+                self._adapted[backward] = adapted
+        return adapted(x)
 
     def _base(self, backward: bool) -> Matrix:
         self._drop_outdated()
-        if backward not in self._bases:
-            weight = self.joined.T if backward else self.joined
-            self._bases[backward] = self.kernels.prepare_matrix(weight)
-        return self._bases[backward]
+        if (base := self._bases.get(backward)) is None:
+            base = self.kernels.prepare_matrix(self.joined.T if backward else self.joined)
+            if not self._is_sharded:
+                self._bases[backward] = base
+        return base
 
     def _adapters_add_nothing(self) -> bool:
         """As in a new run's reference model."""
@@ -128,19 +144,21 @@ class Projection:
             if self.trains_base:
                 self._bases.clear()
 
-    def _multiply_masked(self, x: Tensor, backward: bool, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def _multiply_masked(
+        self, x: Tensor, base: Matrix, backward: bool, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
         if backward not in self._apart:
             weights = [factor.weight.to(x.dtype) for factor in self._factors(backward)]
             self._apart[backward] = [self.kernels.prepare_matrix(weight) for weight in weights]
         first, second = self._apart[backward]
-        low, out = first(x if backward else x * mask), self._bases[backward](x)
+        low, out = first(x if backward else x * mask), base(x)
         return out.addcmul_(second(low), mask) if backward else out.add_(second(low)), low
 
     @torch.no_grad()
     def _factors(self, backward: bool) -> tuple[Factor, Factor]:
         """All adapters as one: their A matrices stacked, and their B matrices on a diagonal."""
         down = torch.cat([adapter.down.weight for adapter in self.adapters]).float()
-        up = down.new_zeros(len(self.joined), self.rank)
+        up = down.new_zeros(sum(self.widths), self.rank)
         pattern = torch.zeros_like(up, dtype=torch.bool)
         for adapter in self.adapters:
             up[adapter.outputs, adapter.ranks] = adapter.up.weight * adapter.scale
@@ -153,8 +171,6 @@ class Projection:
 def _join_in_place(weights: list[Tensor]) -> Tensor:
     """One matrix, of which the weights become views, so that joining them costs no memory."""
     first = weights[0].detach()
-    if len(weights) == 1:
-        return first
     if all(_follows(*pair) for pair in pairwise(weights)):  # another model has joined them
         return first.as_strided((sum(map(len, weights)), first.shape[1]), first.stride())
     joined = torch.cat([weight.detach() for weight in weights])

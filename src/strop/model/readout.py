@@ -18,6 +18,7 @@ class Readout:
     head: Head
     stop_ids: list[int]
     score_head: Any
+    is_filler: bool = False  # it only keeps this rank in step with others, and must not count
 
     @cached_property
     def logprobs(self) -> Tensor:

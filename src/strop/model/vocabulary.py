@@ -8,7 +8,6 @@ from torch import Tensor
 
 from strop.data.renderer import Renderer
 from strop.model.token_rows import token_rows
-from strop.model.weights import TrainableWeights, UnlearntRows
 
 TWIN_COSINE = 0.999  # rows that were never a target all get the same updates
 KNOWN_PROBABILITY = 0.02
@@ -67,17 +66,20 @@ def starting_rows(weight: Tensor, tokens: list[int], new: Set[int]) -> Tensor:
     return rows
 
 
-def unlearnt_rows(network: Any, weights: TrainableWeights, tokens: list[int]) -> list[UnlearntRows]:
-    found = {}
+def unlearnt_rows(network: Any, tokens: list[int]) -> dict[str, tuple[list[int], float]]:
+    """By a parameter's name: the rows that are the tokens', and the RMS of learnt rows."""
+    found, names = {}, {parameter: name for name, parameter in network.named_parameters()}
     for layer in (
         (network.get_input_embeddings(), network.get_output_embeddings()) if tokens else ()
     ):
         trained = token_rows(layer)
-        master = weights.master_of(trained.rows if trained else layer.weight)
         learnt = (trained.base if trained else layer).weight.detach()[:4096].float()
         rows = list(range(len(tokens))) if trained else tokens
-        found[master] = UnlearntRows(master, rows, learnt.square().mean().sqrt().item())
-    return list(found.values())
+        found[names[trained.rows if trained else layer.weight]] = (
+            rows,
+            learnt.square().mean().sqrt().item(),
+        )
+    return found
 
 
 def _mean_row(weight: Tensor) -> Tensor:

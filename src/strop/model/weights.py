@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from strop.model.projection import WeightVersion
+from strop.ranks import ALONE, Ranks
 
 
 class UnlearntRows(NamedTuple):
@@ -20,17 +21,26 @@ class UnlearntRows(NamedTuple):
 class TrainableWeights:
     """Each trainable parameter has an fp32 master, which collects gradients and takes updates.
 
-    A parameter that is itself fp32 (as LoRA's factors are) is its own master.
+    A parameter that is itself fp32 (as LoRA's factors are) is its own master. Of a sharded one,
+    only this rank's `rows` are here.
     """
 
     def __init__(
-        self, network: nn.Module, originals: Mapping[str, Tensor], version: WeightVersion
+        self,
+        network: nn.Module,
+        originals: Mapping[str, Tensor],
+        version: WeightVersion,
+        ranks: Ranks = ALONE,
     ) -> None:
         """`originals` are the fp32 values of parameters that have been cast down."""
-        self.version = version
+        self.version, self.ranks = version, ranks
         self.is_swapped = False  # it stays true if an exchange was interrupted
         self.unlearnt: list[UnlearntRows] = []
-        self.parameters = {n: p for n, p in network.named_parameters() if p.requires_grad}
+        self.snapshots: list[list[Tensor]] = []
+        trained = {n: p for n, p in network.named_parameters() if p.requires_grad}
+        self._sharded: dict[str, Any] = {n: p for n, p in trained.items() if is_sharded(p)}
+        self.rows = {name: _own_rows(len(p), ranks) for name, p in self._sharded.items()}
+        self.parameters = {name: own_part(parameter) for name, parameter in trained.items()}
         self.masters: dict[str, Tensor] = dict(self.parameters)
         for name, parameter in self.parameters.items():
             if parameter.dtype is not torch.float32:
@@ -39,6 +49,30 @@ class TrainableWeights:
         self._by_parameter: dict[Tensor, Tensor] = {
             self.parameters[n]: master for n, master in self.masters.items()
         }
+
+    def mark_unlearnt(self, name: str, rows: list[int], learnt_size: float) -> None:
+        own = self.rows.get(name, range(len(self.masters[name])))
+        places = [row - own.start for row in rows if row in own]
+        self.unlearnt.append(UnlearntRows(self.masters[name], places, learnt_size))
+
+    def sum_gradients(self) -> None:
+        """After a batch's last pass, gives each master the gradient of all ranks' samples."""
+        if self.ranks.size == 1:
+            return
+        for name, parameter in self._sharded.items():  # FSDP has summed these
+            if parameter.grad is not None:
+                self.masters[name].grad, parameter.grad = own_part(parameter.grad), None
+        others = [master for name, master in self.masters.items() if name not in self.rows]
+        for master in others:
+            grad = master.grad
+            master.grad = torch.zeros_like(master) if grad is None else grad.contiguous()
+        self.ranks.add_up([master.grad for master in others if master.grad is not None])
+
+    def gradient_norm(self) -> Tensor:
+        counted = (m for n, m in self.masters.items() if n in self.rows or self.ranks.is_first)
+        grads = (master.grad for master in (counted if self.rows else self.masters.values()))
+        norm = torch.nn.utils.get_total_norm([grad for grad in grads if grad is not None])
+        return torch.tensor(self.ranks.gather(norm.item())).norm() if self.rows else norm
 
     def master_of(self, tensor: Tensor) -> Tensor:
         """The tensor itself, if it is not trained."""
@@ -54,7 +88,8 @@ class TrainableWeights:
         self.version.updates += 1
 
     def snapshot(self) -> list[Tensor]:
-        return [parameter.detach().clone() for parameter in self.parameters.values()]
+        self.snapshots.append([p.detach().clone() for p in self.parameters.values()])
+        return self.snapshots[-1]
 
     @contextmanager
     def swapped(self, snapshot: list[Tensor]) -> Iterator[None]:
@@ -73,6 +108,24 @@ class TrainableWeights:
             incoming, snapshot[index] = snapshot[index], parameter.clone()
             parameter.copy_(incoming)
         self.version.number += 1
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # importing DTensor would cost every run a second
+
+
+def own_part(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """For a sharded tensor, all ranks must call this."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+
+
+def _own_rows(count: int, ranks: Ranks) -> range:
+    each = -(-count // ranks.size)  # as `torch.chunk` cuts
+    return range(count)[ranks.rank * each : (ranks.rank + 1) * each]
 
 
 def _hand_over(master: Tensor, parameter: Tensor) -> None:

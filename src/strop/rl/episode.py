@@ -23,6 +23,7 @@ class Episode:
     spans: list[tuple[int, int]] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)
+    weight_version: int = 0
 
     def add_turn(self, completion: Completion) -> None:
         """`token_ids` already ends with it."""
@@ -32,6 +33,7 @@ class Episode:
         self.spans.append((len(self.token_ids) - len(completion.token_ids), len(self.token_ids)))
         self.logprobs += completion.logprobs
         self.kept += completion.kept
+        self.weight_version = completion.weight_version
 
     def add_messages(self, messages: list[Message]) -> None:
         self.messages = [*(self.messages or []), *messages]

@@ -42,8 +42,10 @@ class Player:
         with self.engine.session() as session:
             rows = zip(conversations, requests, session.submit(requests), strict=True)
             groups = [[_Play(row, request, s) for s in group] for row, request, group in rows]
-            numbers = {play: n for n, play in enumerate(p for group in groups for p in group)}
-            writing, waiting = list(numbers), dict[_Play, Future[Reply]]()
+            writing, waiting = (
+                [play for group in groups for play in group],
+                dict[_Play, Future[Reply]](),
+            )
             while writing or waiting:
                 if writing:
                     session.step()
@@ -59,7 +61,7 @@ class Player:
                 for play, reply in list(waiting.items()):
                     if reply.done() or time.monotonic() > play.deadline:
                         del waiting[play]
-                        if request := self._next_request(play, reply, numbers[play]):
+                        if request := self._next_request(play, reply):
                             ((play.sequence,),) = session.submit([request])
                             writing.append(play)
         return [[play.episode for play in group] for group in groups]
@@ -105,7 +107,7 @@ class Player:
         except BaseException as error:
             reply.set_exception(error)
 
-    def _next_request(self, play: _Play, reply: Future[Reply], number: int) -> Request | None:
+    def _next_request(self, play: _Play, reply: Future[Reply]) -> Request | None:
         episode, place, renderer = play.episode, play.conversation.place, self.engine.renderer
         messages, reward = self._received(play, reply)
         if reward is not None:
@@ -123,7 +125,7 @@ class Player:
             return None
         episode.add_messages(messages)
         # Episodes with equal pasts must still draw their own numbers.
-        seed = (play.request.options.seed or 0) << 32 | number
+        seed = int(play.sequence.random.integers(2**62))
         return Request(ids, play.request.options.model_copy(update={"n": 1, "seed": seed}))
 
     def _received(self, play: _Play, reply: Future[Reply]) -> Reply:

@@ -1,7 +1,9 @@
 """Prompts -> episodes -> rewards -> Samples. The ids that were sampled are those trained on."""
 
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -10,10 +12,11 @@ import numpy as np
 from strop.data.conversation import Conversation
 from strop.data.dataset import Example
 from strop.data.sample import Sample, Sampled, make_sample
-from strop.engine import Completion, Engine, Request
+from strop.engine import Request
 from strop.options import SamplingOptions
+from strop.ranks import Ranks
 from strop.rl.episode import Episode
-from strop.rl.playing import Player
+from strop.rl.sampler import Played, Sampler
 from strop.rl.scoring import Scorer, Scores
 
 
@@ -43,9 +46,20 @@ class Generation:
     requests: list[Request]
     groups: list[list[Episode]]  # one for each row
     metrics: dict[str, Any]
+    ranks: Ranks
+
+    @property
+    def weight_version(self) -> int:
+        return min(episode.weight_version for group in self.groups for episode in group)
 
     def scored_by(self, scorer: Scorer) -> Rollouts:
-        scores, rollouts, index = scorer.score(self.rows, self.groups), [], 0
+        """Each rank scores some of the groups."""
+        rank, size, count = self.ranks.rank, self.ranks.size, len(self.groups)
+        own = slice(count * rank // size, count * (rank + 1) // size)
+        scores = Scores.joined(
+            self.ranks.each(partial(scorer.score, self.rows[own], self.groups[own]))
+        )
+        rollouts, index = [], 0
         for row, request, group in zip(self.rows, self.requests, self.groups, strict=True):
             rollouts.append(
                 [_rollout(row, request, e, n, scores, index + n) for n, e in enumerate(group)]
@@ -56,41 +70,50 @@ class Generation:
 
 
 @dataclass(frozen=True)
-class Collector:
-    engine: Engine
-    scorer: Scorer
-    player: Player | None = None
+class Drawing:
+    """A generation that may still be under way."""
 
-    def __call__(self, examples: list[Example], options: SamplingOptions) -> Rollouts:
-        return self.generate(examples, options).scored_by(self.scorer)
+    rows: list[Conversation]
+    requests: list[Request]
+    played: Future[Played]
+    seconds: float = 0.0  # that the trainer has spent on it
+
+
+@dataclass(frozen=True)
+class Collector:
+    sampler: Sampler
+    scorer: Scorer
 
     def generate(self, examples: list[Example], options: SamplingOptions) -> Generation:
-        started, rows = time.perf_counter(), [example.conversation for example in examples]
-        requests = [Request(example.samples[0].token_ids.tolist(), options) for example in examples]
-        self.engine.wake()
-        if self.player:
-            groups = self.player.play(rows, requests)
-        else:
-            groups = [list(map(_one_turn, group)) for group in self.engine.complete(requests)]
-        self.engine.sleep()
-        seconds = time.perf_counter() - started
+        return self.finish(self.start(examples, options))
 
+    def start(
+        self, examples: list[Example], options: SamplingOptions, in_background: bool = False
+    ) -> Drawing:
+        started, (rows, requests) = time.perf_counter(), prompts_of(examples, options)
+        played = self.sampler.start(rows, requests, in_background)
+        return Drawing(rows, requests, played, time.perf_counter() - started)
+
+    def finish(self, drawing: Drawing) -> Generation:
+        started = time.perf_counter()
+        groups = self.sampler.finish(drawing.played)
         episodes = [episode for group in groups for episode in group]
         logprobs = [logprob for episode in episodes for logprob in episode.logprobs]
         metrics = {
             "completion_tokens": len(logprobs),
             "cut_off_fraction": fmean(episode.finish_reason == "length" for episode in episodes),
-            "rollout_seconds": seconds,
+            "rollout_seconds": drawing.seconds + time.perf_counter() - started,
         }
-        metrics |= {"entropy": -fmean(logprobs)} if options.temperature else {}
-        metrics |= {"turns": fmean(len(e.spans) for e in episodes)} if self.player else {}
-        return Generation(rows, requests, groups, metrics)
+        metrics |= {"entropy": -fmean(logprobs)} if drawing.requests[0].options.temperature else {}
+        metrics |= {"turns": fmean(len(e.spans) for e in episodes)} if self.sampler.world else {}
+        return Generation(drawing.rows, drawing.requests, groups, metrics, self.sampler.ranks)
 
 
-def _one_turn(completion: Completion) -> Episode:
-    episode = Episode(token_ids=completion.token_ids)
-    episode.add_turn(completion)
-    return episode
+def prompts_of(
+    examples: list[Example], options: SamplingOptions
+) -> tuple[list[Conversation], list[Request]]:
+    requests = [Request(example.samples[0].token_ids.tolist(), options) for example in examples]
+    return [example.conversation for example in examples], requests
 
 
 def _rollout(

@@ -38,6 +38,22 @@ class Scores:
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     timed_out: set[int] = field(default_factory=set)  # places in those lists
 
+    @staticmethod
+    def joined(parts: list["Scores"]) -> "Scores":
+        whole = Scores()
+        columns = dict.fromkeys(name for part in parts for name in part.extra_columns)
+        for part in parts:
+            whole.timed_out.update(place + len(whole.totals) for place in part.timed_out)
+            whole.totals += part.totals
+            for name, values in part.by_function.items():
+                whole.by_function.setdefault(name, []).extend(values)
+            for name in columns:
+                cells = part.extra_columns.get(name, [None] * len(part.totals))
+                whole.extra_columns.setdefault(name, []).extend(cells)
+            for name, numbers in part.logged.items():
+                whole.logged[name] += numbers
+        return whole
+
     def means(self) -> dict[str, float | None]:
         each = {f"reward/{name}": values for name, values in self.by_function.items()}
         logged = {f"logged/{name}": values for name, values in self.logged.items()}

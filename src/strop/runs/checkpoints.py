@@ -16,6 +16,10 @@ def checkpoint_name(step: int) -> str:
     return f"{CHECKPOINTS}/step-{step}"
 
 
+def shard_name(rank: int) -> str:
+    return f"trainer-{rank}.safetensors"
+
+
 def saved_steps(run: Path) -> list[int]:
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in (run / CHECKPOINTS).glob("*"))
     return sorted(int(name[1]) for name in names if name)

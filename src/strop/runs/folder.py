@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain
@@ -159,7 +159,7 @@ class RunWriter:
     def publishing(self, name: str) -> Iterator[Path]:
         """A path to write a file or folder to. It appears under `name` only once it is whole."""
         target = self.path / name
-        draft, former = (target.with_name(f".{target.name}.{end}") for end in ("partial", "former"))
+        draft, former = _beside(target, "partial"), _beside(target, "former")
         try:
             target.parent.mkdir(exist_ok=True)
             shutil.rmtree(draft, ignore_errors=True)  # left by a job that was killed
@@ -176,6 +176,42 @@ class RunWriter:
             shutil.rmtree(draft, ignore_errors=True)
             raise StropError(f"Can't write {target}: {first_line(error)}") from error
         shutil.rmtree(former, ignore_errors=True)
+
+
+class Onlooker(RunWriter):
+    """Stands in for the writer on all ranks but the first."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def update_status(self, **changes: Any) -> None:
+        pass
+
+    def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        pass
+
+    def write_config(self, options: Mapping[str, Any]) -> None:
+        pass
+
+    def cut_logs(self, sizes: Mapping[str, int]) -> None:
+        pass
+
+    @contextmanager
+    def publishing(self, name: str) -> Iterator[Path]:
+        yield _beside(self.path / name, "partial")
+
+
+def _beside(target: Path, ending: str) -> Path:
+    return target.with_name(f".{target.name}.{ending}")
+
+
+def record_failure(path: Path, cause: str, since: float) -> None:
+    """For a job that was started after `since`, by whoever has seen it end."""
+    job = Progress.of(path)
+    if job.started >= since and job.state != "finished":
+        status = Run(path).status | {"state": "failed", "error": cause}
+        with suppress(StropError):
+            RunWriter(path, resumes=True).update_status(**status)
 
 
 def check_free(path: Path) -> None:

@@ -11,6 +11,7 @@ from strop.options.foreign.settings import plain
 from strop.options.parsing import read_config
 from strop.options.progress import CheckpointOptions
 from strop.options.reporting import ReportOptions
+from strop.options.scaling import RankOptions, SamplerOptions
 from strop.runs.folder import CONFIG, STATUS, Progress
 
 # These don't change what is learnt, or are checked in other ways: the data by its fingerprint.
@@ -18,6 +19,8 @@ from strop.runs.folder import CONFIG, STATUS, Progress
 _MAY_CHANGE = {
     *CheckpointOptions.model_fields,
     *ReportOptions.model_fields,
+    *RankOptions.model_fields,
+    *SamplerOptions.model_fields.keys() - {"async_generate"},
     *("output_dir", "overwrite_output_dir", "device", "trust_remote_code"),
     *("micro_batch_tokens", "gradient_checkpointing"),
     *("kv_cache_tokens", "max_batch_size", "max_step_tokens"),

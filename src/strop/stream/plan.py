@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from strop.data.sample import Sample
+from strop.ranks import balance
 from strop.stream.tree import (
     Stream,
     build_stream,
@@ -39,7 +40,22 @@ class _Bundle:
         self.first_loss = min(int(sample.loss_indices[0]) for sample in samples)
 
 
-def plan_micro_batches(samples: list[Sample], budget: int, share_prefixes: bool = True) -> Plan:
+def divide(samples: list[Sample], count: int) -> list[list[Sample]]:
+    """Parts with nearly equal numbers of tokens. A group, or a prompt's completions, is in one."""
+    if count == 1:
+        return [samples]
+    together: dict[object, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        alone = ("row", sample.row) if sample.sampled else sample
+        together[alone if sample.group is None else sample.group].append(sample)
+    sets = list(together.values())
+    parts = balance([distinct_tokens(in_tree_order(one)) for one in sets], count)
+    return [[sample for index in part for sample in sets[index]] for part in parts]
+
+
+def plan_micro_batches(
+    samples: list[Sample], budget: int, share_prefixes: bool = True, trunks: bool = True
+) -> Plan:
     """Each micro-batch has at most `budget` tokens, unless it is one sample, group or trunk."""
     groups: dict[object, list[Sample]] = defaultdict(list)
     for sample in samples:
@@ -47,7 +63,7 @@ def plan_micro_batches(samples: list[Sample], budget: int, share_prefixes: bool 
     bundles = [_Bundle(group) for group in groups.values()]
     if share_prefixes:
         bundles.sort(key=lambda bundle: bundle.stem.tobytes())
-        return _plan(bundles, budget, start=0) if bundles else []
+        return _plan(bundles, budget, 0, trunks) if bundles else []
     batches: list[list[Sample]] = []
     width = 0
     for bundle in sorted(bundles, key=lambda bundle: -bundle.longest):
@@ -58,11 +74,11 @@ def plan_micro_batches(samples: list[Sample], budget: int, share_prefixes: bool 
     return [build_stream(batch) for batch in batches]
 
 
-def _plan(bundles: list[_Bundle], budget: int, start: int) -> Plan:
+def _plan(bundles: list[_Bundle], budget: int, start: int, trunks: bool = True) -> Plan:
     plan: Plan = []
     pending: list[_Bundle] = []
     pending_tokens = 0
-    for family in _families(bundles, start):
+    for family in _families(bundles, start) if trunks else ([bundle] for bundle in bundles):
         tokens = sum(bundle.tokens for bundle in family) - start
         tokens -= sum(common_length(a.stem, b.stem) for a, b in pairwise(family))
         if len(family) > 1 and tokens > budget:

@@ -1,5 +1,6 @@
 """Puts a run's parts together: first those that can show a mistake without the model."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -8,18 +9,18 @@ from strop.console import say
 from strop.data.dataset import Batches
 from strop.data.preparation import Preparation
 from strop.data.renderer import Renderer
-from strop.engine import engine_for
 from strop.errors import StropError
 from strop.model import Model, Scoring, load_model
 from strop.options import TrainOptions
+from strop.options.reporting import ReportOptions
+from strop.ranks import Ranks
 from strop.rl.environments import World
-from strop.rl.playing import Player
 from strop.rl.reward_functions import RewardFunction
 from strop.rl.reward_model import RewardModel
 from strop.rl.rollouts import Collector
 from strop.rl.scoring import Scorer
 from strop.runs.curves import draw_curves
-from strop.runs.folder import CURVES, PROBLEMS, Run, RunWriter
+from strop.runs.folder import CURVES, PROBLEMS, STATUS, Onlooker, Run, RunWriter
 from strop.runs.replacing import move_aside
 from strop.runs.source import Source, locate
 from strop.runs.trackers import Trackers
@@ -27,6 +28,7 @@ from strop.training import sizing
 from strop.training.loop import Loop
 from strop.training.optimizer import learning_rates
 from strop.training.record import portable_inputs, recorded_config, save_given_rows
+from strop.training.sampling import new_sampler, open_sampler
 from strop.training.stages import STAGES
 from strop.training.validation import Validation
 
@@ -43,7 +45,9 @@ class Assembly:
         rewards: Rewards,
         metrics: Rewards,
         date: datetime,
+        ranks: Ranks,
     ) -> None:
+        self.ranks = ranks
         self.source, self.preparation, self.world = source, preparation, world
         self.sources = [source]
         if options.reward_model:
@@ -70,30 +74,28 @@ class Assembly:
         )
 
     def run(self, folder: Path, resumes: bool) -> None:
-        if self.options.overwrite_output_dir and not resumes:
-            move_aside(folder)
-        with RunWriter(folder.resolve(), resumes) as writer:
+        with self._claim(folder.resolve(), resumes) as writer, ExitStack() as self._closing:
             writer.update_status(date=self.date.isoformat())
             inputs = (
                 portable_inputs(self.options, self.source, self.preparation, writer) | self.as_given
             )
             if not resumes:
-                save_given_rows(self.preparation, writer)
+                self._save_given_rows(writer)
                 # Defaults wait for the model: an adapter may settle them otherwise.
                 given = self.options.model_fields_set | inputs.keys()
                 writer.write_config(
                     {n: v for n, v in recorded_config(self.options, inputs).items() if n in given}
                 )
-            model = load_model(
-                self.source, self.renderer, self.options, self.data.added_tokens, self._scoring()
-            )
+            self.options = sizing.fit_to_ranks(self.options, self.source, self.ranks)
+            parts = self.source, self.renderer, self.options, self.data.added_tokens
+            model = load_model(*parts, self._scoring(), ranks=self.ranks)
             self.options = sizing.fit_to_model(self.options, model, self.data.train)
             if self.options.gradient_checkpointing:
                 model.decoder.checkpoint_activations()
             loop = self._loop(model, writer)
             if resumes:
                 loop.resume()
-                save_given_rows(self.preparation, writer)
+                self._save_given_rows(writer)
             if not loop.step:
                 writer.append(
                     PROBLEMS, (problem._asdict() for problem in self.preparation.problems)
@@ -101,27 +103,53 @@ class Assembly:
             writer.write_config(config := recorded_config(self.options, inputs))
             writer.update_status(path=model.decoder.name, data=self.data.train.fingerprint)
             self._announce(model, writer)
-            with Trackers(self.options, writer.path, config, loop.step + 1) as trackers:
+            reporting = self.options if self.ranks.is_first else ReportOptions()
+            with Trackers(reporting, writer.path, config, loop.step + 1) as trackers:
                 loop.run(trackers)
-            with writer.publishing(CURVES) as draft:
-                draw_curves(Run(writer.path), draft)
+            if self.ranks.is_first:
+                with writer.publishing(CURVES) as draft:
+                    draw_curves(Run(writer.path), draft)
+        self.ranks.gather(None)  # no rank returns before the run is whole
+
+    def _claim(self, folder: Path, resumes: bool) -> RunWriter:
+        writers: list[RunWriter] = [Onlooker(folder)]
+
+        def claim() -> None:
+            if self.options.overwrite_output_dir and not resumes:
+                move_aside(folder)
+            writers.append(RunWriter(folder, resumes))
+
+        self.ranks.first(claim)
+        views = self.ranks.gather((any(folder.glob(STATUS)), self.data.train.fingerprint))
+        if len(set(views)) > 1:
+            with writers[-1]:
+                raise StropError(f"All machines must see the same rows, and the same {folder}.")
+        return writers[-1]
+
+    def _save_given_rows(self, writer: RunWriter) -> None:
+        if self.ranks.is_first:
+            save_given_rows(self.preparation, writer)
 
     def _announce(self, model: Model, writer: RunWriter) -> None:
-        trainable = sum(master.numel() for master in model.weights.masters.values())
+        trainable = sum(p.numel() for p in model.network.parameters() if p.requires_grad)
+        place = str(model.device)
+        if self.ranks.size > 1:
+            kind = "FSDP2" if model.shards else "DDP"
+            place = f"{self.ranks.size} {model.device.type} ranks under {kind}"
         say(
             f"Training {trainable:,} weights for {len(self.rates):,} steps, in {self.options.dtype}"
-            f" on {model.device}, on the {model.decoder.name} path. Run folder: {writer.path}"
+            f" on {place}, on the {model.decoder.name} path. Run folder: {writer.path}"
         )
 
     def _loop(self, model: Model, writer: RunWriter) -> Loop:
         options, collect, extra = self.options, None, None
         if self.scorer or self.eval_scorer:
-            engine = engine_for(model, options)
-            self.options = options = sizing.fit_to_engine(options, engine)
-            engine.sleep()
-            player = Player(engine, self.world, options) if self.world else None
-            collect = Collector(engine, self.scorer, player) if self.scorer else None
-            extra = Collector(engine, self.eval_scorer, player) if self.eval_scorer else None
+            sampler = new_sampler(model, options, self.world)
+            self._closing.callback(sampler.close)
+            open_sampler(sampler, self.source)
+            self.options = options = sizing.fit_to_cache(options, sampler.cache_pages)
+            collect = Collector(sampler, self.scorer) if self.scorer else None
+            extra = Collector(sampler, self.eval_scorer) if self.eval_scorer else None
         if self.scorer and options.reward_model:
             self.scorer.add("model", RewardModel(options.reward_model, options))
         if self.scorer and self.world.factory:
@@ -135,13 +163,16 @@ class Assembly:
         held_out = self.data.validation
         validation = Validation(stage, held_out, names, extra) if len(held_out) else None
         models = [source.fingerprint() for source in self.sources]
-        return Loop(
+        loop = Loop(
             stage,
             validation,
             self.rates,
             writer,
             {"rows": self.data.train.fingerprint, "models": models},
         )
+        if collect := collect or extra:
+            collect.sampler.optimizer_state = loop.optimizer.moments
+        return loop
 
     def _scoring(self) -> Scoring | None:
         if self.options.gives_scores:

@@ -20,12 +20,14 @@ STEPS_WITHOUT_SIGNAL = 5
 
 
 class Display:
-    def __init__(self, steps: int, headline: str) -> None:
+    def __init__(self, steps: int, headline: str, is_shown: bool) -> None:
         self.steps, self.headline = steps, headline
         self.label = re.sub("/(.*)", r" (\1)", headline)
         console = Console(stderr=True)
         columns = BarColumn(bar_width=16), TextColumn("{task.description}", markup=False)
-        self.bar = Progress(*columns, console=console, disable=not console.is_terminal)
+        self.bar = Progress(
+            *columns, console=console, disable=not (is_shown and console.is_terminal)
+        )
         self.task = self.bar.add_task("starting", total=steps)
         self.recent: deque[dict[str, Any]] = deque(maxlen=20)
         self.last_line = -float("inf")

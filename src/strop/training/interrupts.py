@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from strop.errors import Stopped
+from strop.ranks import Ranks
 
 _NOTICE = b"\nStopping after this step. Ask again to stop now, at the step before.\n"
 
 
 class Interrupts:
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._asked: int | None = None
         self._waits = True
         self._before: dict[signal.Signals, Any] = {}
@@ -30,13 +32,14 @@ class Interrupts:
             signal.signal(number, handler)
 
     def check(self) -> None:
-        if self._asked:
-            raise Stopped(self._asked)
+        """All ranks stop if one was asked to."""
+        if asked := max(self._ranks.gather(self._asked or 0)):
+            raise Stopped(asked)
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For work that is not worth waiting for."""
-        self._waits = False
+        """For work that is not worth waiting for. Several ranks do wait, to stay in step."""
+        self._waits = self._ranks.size > 1
         try:
             self.check()
             yield
@@ -44,8 +47,8 @@ class Interrupts:
             self._waits = True
 
     def _handle(self, number: int, _: object) -> None:
-        self.check()
+        if self._asked or not self._waits:
+            raise Stopped(self._asked or number)
         self._asked = number
-        if not self._waits:
-            self.check()
-        os.write(2, _NOTICE)  # `print` may be what was interrupted
+        if self._ranks.is_first:
+            os.write(2, _NOTICE)  # `print` may be what was interrupted

@@ -2,48 +2,84 @@
 
 import time
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from strop.console import say
 from strop.data.preparation import Preparation
+from strop.errors import StropError
 from strop.options import TrainOptions
+from strop.options.scaling import launched_size
+from strop.ranks import ALONE, Ranks
 from strop.rl.environments import World
 from strop.rl.plugins import check_not_importing
 from strop.rl.reward_functions import load_reward_functions
-from strop.runs.folder import FINAL, Progress, Run, check_free, date_of
+from strop.runs.folder import FINAL, Progress, Run, check_free, date_of, record_failure
 from strop.runs.replacing import check_not_running, check_replaceable
 from strop.runs.resuming import as_started, is_resumable
-from strop.runs.source import locate
+from strop.runs.source import Source, locate
 from strop.runs.trackers import check_trackers
 from strop.training.record import files_read
 
 
 def run_training(options: TrainOptions) -> Run:
     check_not_importing()
-    folder = Path(options.output_dir or time.strftime(f"runs/{options.stage}-%Y%m%d-%H%M%S"))
-    _mention_unused(options)
-    if resumes := options.resume and is_resumable(folder):
-        options = as_started(options, folder)
-        if Progress.of(folder).state == "finished":
+    if launched_size() < 2:
+        return run_rank(options, ALONE, may_start_ranks=not launched_size())
+    from strop.ranks.joining import Seat, joined
+
+    with joined(Seat.from_launcher(), options.device, options.ddp_timeout) as ranks:
+        return run_rank(options, ranks)
+
+
+def run_rank(given: TrainOptions, ranks: Ranks, may_start_ranks: bool = False) -> Run:
+    default = time.strftime(f"runs/{given.stage}-%Y%m%d-%H%M%S")
+    folder, options = Path(given.output_dir or ranks.gather(default)[0]), given
+    if resumes := given.resume and ranks.first(partial(is_resumable, folder)):
+        options = as_started(given, folder)
+        if ranks.first(partial(Progress.of, folder)).state == "finished":
             say(f"The run has finished already. Its model is in {folder / FINAL}")
             return Run(folder.resolve())
     preparation, source, world = Preparation(options), locate(options), World(options)
     rewards = load_reward_functions(options.reward_funcs, options)
     metrics = load_reward_functions(options.eval_metrics, options)
     check_trackers(options)
+    ranks.first(partial(_check_folder, folder, resumes, options, source, preparation))
+    if may_start_ranks and (options.nproc > 1 or options.ray_address):
+        return _start_ranks(given.model_copy(update={"output_dir": str(folder)}), options)
+    _mention_unused(given)
+
+    from strop.training.assembly import Assembly
+
+    date = ranks.first(lambda: date_of(folder) if resumes else datetime.now())
+    parts = source, preparation, world, rewards, metrics, date
+    Assembly(options, *parts, ranks).run(folder, resumes)
+    say(f"Saved the model in {folder / FINAL}")
+    return Run(folder.resolve())
+
+
+def _start_ranks(given: TrainOptions, options: TrainOptions) -> Run:
+    from strop.ranks.spawning import run_on_ranks
+
+    started = time.time()
+    try:
+        return run_on_ranks(
+            partial(run_rank, given), options.nproc, options.device, options.ddp_timeout
+        )
+    except StropError as error:  # the first rank may not know the cause, or be dead itself
+        record_failure(Path(given.output_dir or ""), str(error), since=started)
+        raise
+
+
+def _check_folder(
+    folder: Path, resumes: bool, options: TrainOptions, source: Source, preparation: Preparation
+) -> None:
     if resumes:
         check_not_running(folder)
     elif options.overwrite_output_dir:
         check_replaceable(folder, files_read(options, source, preparation))
     else:
         check_free(folder)
-
-    from strop.training.assembly import Assembly
-
-    date = date_of(folder) if resumes else datetime.now()
-    Assembly(options, source, preparation, world, rewards, metrics, date).run(folder, resumes)
-    say(f"Saved the model in {folder / FINAL}")
-    return Run(folder.resolve())
 
 
 def _mention_unused(options: TrainOptions) -> None:

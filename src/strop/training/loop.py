@@ -4,6 +4,7 @@ import shlex
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from strop.console import say
@@ -40,19 +41,19 @@ class Loop:
         fingerprints: dict[str, Any],
     ) -> None:
         """`fingerprints` are those of the inputs, which a resumed run must share."""
-        self.fingerprints, self.interrupts = fingerprints, Interrupts()
+        self.fingerprints, self.interrupts = fingerprints, Interrupts(stage.model.ranks)
         self.stage, self.validation, self.rates, self.writer = stage, validation, rates, writer
-        self.model, self.options = stage.model, stage.options
+        self.model, self.options, self.ranks = stage.model, stage.options, stage.model.ranks
         self.optimizer = Optimizer(self.model.weights, self.options)
         self.step, self.validated, self.skipped, self.best = 0, -1, 0, Best()
-        self.display = Display(len(rates), stage.headline)
-        self._saved_at = time.monotonic()
+        self.display = Display(len(rates), stage.headline, self.ranks.is_first)
+        self._saved_at, self._saved_step = time.monotonic(), 0
         # The last moment that a checkpoint can be made of. None while the weights are changing.
         self._settled: tuple[dict[str, Any], State] | None = None
 
     def resume(self) -> None:
         """From the last checkpoint, or from the start if there is none."""
-        steps = saved_steps(self.writer.path)
+        steps = self.ranks.first(partial(saved_steps, self.writer.path))
         if not steps:
             self.writer.cut_logs({})
             return
@@ -69,7 +70,8 @@ class Loop:
             facts["validated"],
             facts["skipped"],
         )
-        self.best = Best(**facts["best"])
+        self.best, self._saved_step = Best(**facts["best"]), self.step
+        self.model.weights.version.updates = facts["updates"]
         self.writer.cut_logs(facts["logs"])
         say(f"Resuming after step {self.step:,}.")
 
@@ -90,6 +92,7 @@ class Loop:
                     self._save_for_resume()
                 raise
             if self.options.load_best_model_at_end and self.best.step:
+                self.ranks.gather(None)  # the first rank may still be writing that checkpoint
                 say(f"The final model is that of step {self.best.step:,}, which scored best.")
                 restore_weights(self.writer.path / checkpoint_name(self.best.step), self.model)
                 self.writer.update_status(best_step=self.best.step)
@@ -151,7 +154,8 @@ class Loop:
         if options.save_steps:
             is_due = self.step % options.save_steps == 0
         else:
-            is_due = time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS and not is_last
+            seconds = self.ranks.gather(time.monotonic() - self._saved_at)[0]
+            is_due = seconds > SECONDS_BETWEEN_CHECKPOINTS and not is_last
         if is_due or (options.load_best_model_at_end and self.best.step == self.step):
             self._save_checkpoint()
 
@@ -184,6 +188,7 @@ class Loop:
     def _settle(self) -> None:
         facts = {
             "step": self.step,
+            "updates": self.model.weights.version.updates,
             "validated": self.validated,
             "skipped": self.skipped,
             "best": asdict(self.best),
@@ -193,21 +198,28 @@ class Loop:
         self._settled = facts, self.stage.state()
 
     def _save_checkpoint(self) -> None:
-        is_new = self.step and self.step not in saved_steps(self.writer.path)
-        if not self._settled or not is_new or self.model.weights.is_swapped:
+        if not self._can_save() or not self._settled:
             return
-        (facts, state), options = self._settled, self.options
+        options = self.options
         with self.writer.publishing(checkpoint_name(self.step)) as draft:
-            facts = facts | {"stage": state.facts}
-            write_checkpoint(draft, self.model, self.optimizer, facts, state.arrays())
-        self._saved_at = time.monotonic()
-        if limit := options.save_total_limit or (not options.save_steps):
+            write_checkpoint(draft, self.model, self.optimizer, *self._settled)
+        self._saved_at, self._saved_step = time.monotonic(), self.step
+        if self.ranks.is_first and (limit := options.save_total_limit or (not options.save_steps)):
             prune(
                 self.writer.path, limit, self.best.step if options.load_best_model_at_end else None
             )
 
+    def _can_save(self) -> bool:
+        """A whole model is the first rank's to save. A sharded one needs all, at the same step."""
+        is_ready = self.step > self._saved_step and not self.model.weights.is_swapped
+        step = self.step if is_ready and self._settled else None
+        if self.model.shards:
+            return set(self.ranks.gather(step)) == {step} != {None}
+        return step is not None and self.ranks.is_first
+
     def _save_for_resume(self) -> None:
-        self._save_checkpoint()
+        if not self.model.shards or self.ranks.all_arrive():
+            self._save_checkpoint()
         if steps := saved_steps(self.writer.path):
             command = f"strop train --resume --output_dir {shlex.quote(str(self.writer.path))}"
             say(f"Step {steps[-1]:,} is saved. To go on: {command}")

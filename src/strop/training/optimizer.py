@@ -74,7 +74,7 @@ class Optimizer:
     def backs_off(self, loss: float) -> bool:
         """Whether the gradient overflowed. If so, it is dropped, and the scale is halved."""
         may_help = self.scales_loss and self.loss_scale > 1 and math.isfinite(loss)
-        if not may_help or math.isfinite(self._norm().item()):
+        if not may_help or math.isfinite(self.weights.gradient_norm().item()):
             return False
         self.loss_scale, self._steps_at_scale = self.loss_scale / 2, 0
         self.adam.zero_grad()
@@ -87,7 +87,7 @@ class Optimizer:
                 master.grad = torch.zeros_like(master)
             elif self.scales_loss:
                 master.grad /= self.loss_scale
-        norm = self._norm()
+        norm = self.weights.gradient_norm()
         finite = math.isfinite(norm.item()) and math.isfinite(loss)
         if finite:
             if self.max_norm:
@@ -110,6 +110,9 @@ class Optimizer:
         }
         return moments | {"loss_scale": torch.tensor([self.loss_scale, self._steps_at_scale])}
 
+    def moments(self) -> list[Tensor]:
+        return [value for state in self.adam.state.values() for value in state.values()]
+
     def restore(self, state: dict[str, Tensor]) -> None:
         self.loss_scale, steps = state.pop("loss_scale").tolist()
         self._steps_at_scale = int(steps)
@@ -117,9 +120,6 @@ class Optimizer:
             name, kind = key.rsplit("/", 1)
             master = self.weights.masters[name]
             self.adam.state[master][kind] = value.to(master.device, copy=True)
-
-    def _norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm([m.grad for m in self.masters if m.grad is not None])
 
     @torch.no_grad()
     def _update(self) -> None:

@@ -42,10 +42,20 @@ def run_batch(
         for samples, readout in model.micro_batches(active, budget):
             share, metrics = objective(readout, samples, totals)
             if scale is not None:
-                (share * scale).backward()
+                (share * (0 if readout.is_filler else scale)).backward()
+            if readout.is_filler:
+                continue
             loss += share.item()
             for name, values in metrics.items():
                 means.add(name, values.sum().item(), len(values))
-    weight = getattr(totals, objective.unit)
-    means.add("loss", loss * weight, weight)
-    return means
+    if scale is not None:
+        model.weights.sum_gradients()
+    overall, weight, shares = (
+        Means(),
+        getattr(totals, objective.unit),
+        model.ranks.gather((loss, means)),
+    )
+    for _, found in shares:
+        overall.include(found)
+    overall.add("loss", sum(share for share, _ in shares) * weight, weight)
+    return overall

@@ -4,15 +4,20 @@ import math
 from typing import Any
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from strop.data.dataset import Batches, Dataset
-from strop.engine import BuiltinEngine, Engine
 from strop.errors import StropError
 from strop.kernels.layouts import PAGE
 from strop.model import Model
-from strop.model.hardware import free_memory
+from strop.model.hardware import choose_device, free_memory
 from strop.options import TrainOptions
+from strop.ranks import Ranks
+from strop.runs.source import Source, loading
 
+WEIGHT_SHARE = (
+    0.6  # of a device. Above it, the weights and what training keeps of them are sharded.
+)
 ACTIVATION_SHARE = 0.6  # of the memory that weights, gradients and the optimizer leave free
 
 
@@ -28,14 +33,37 @@ def fit_to_data(options: TrainOptions, batches: Batches) -> TrainOptions:
     return _with_defaults(options, defaults)
 
 
+def fit_to_ranks(options: TrainOptions, source: Source, ranks: Ranks) -> TrainOptions:
+    if ranks.size == 1:
+        return options
+    device = choose_device(options.device if torch.cuda.device_count() else "cpu")
+    options = options.model_copy(update={"device": "cpu"} if device.type == "cpu" else {})
+    if options.quantization_bit:
+        if options.fsdp:
+            raise StropError("Quantized weights can't be sharded. Set fsdp to false.")
+        return options
+    if options.fsdp is not None:
+        return options
+    with loading(source.name), torch.device("meta"):
+        trust = {"trust_remote_code": source.trust_remote_code}
+        config = AutoConfig.from_pretrained(source.base, **trust)
+        count = AutoModelForCausalLM.from_config(config, **trust).num_parameters()
+    each = 4 if options.dtype == "float32" else 2
+    each += 16 * (options.tuner_type == "full")  # a master, its gradient and two moments
+    free = free_memory(device) / (ranks.local_size if device.type == "cpu" else 1)
+    return _with_defaults(options, {"fsdp": any(ranks.gather(count * each > WEIGHT_SHARE * free))})
+
+
 def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOptions:
     budget = options.micro_batch_tokens or _micro_batch_tokens(model.device)
     longest = data.longest + (options.max_completion_length if options.samples_answers else 0)
     # A gradient and two moments per trainable weight, and on a CPU two layouts of every weight.
     reserved = 12 * sum(master.numel() for master in model.weights.masters.values())
+    free = free_memory(model.device)
     if model.device.type == "cpu":
-        reserved += 2 * model.network.num_parameters() * model.dtype.itemsize
-    available = (free_memory(model.device) - reserved) * ACTIVATION_SHARE
+        reserved += 0 if model.shards else 2 * model.network.num_parameters() * model.dtype.itemsize
+        free //= model.ranks.local_size
+    available = min(model.ranks.gather(free - reserved)) * ACTIVATION_SHARE
     longest *= 2 if options.stage in ("rm", "dpo", "kto") else 1  # a pair stays together
     needed = (budget + longest) * _activation_bytes_per_token(model)
     defaults = {"micro_batch_tokens": budget, "gradient_checkpointing": needed > available}
@@ -43,11 +71,9 @@ def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOpt
     return _with_defaults(options, defaults).model_copy(update=facts)
 
 
-def fit_to_engine(options: TrainOptions, engine: Engine) -> TrainOptions:
+def fit_to_cache(options: TrainOptions, pages: int) -> TrainOptions:
     """A cache of another size would batch a resumed run's sequences differently."""
-    if not isinstance(engine, BuiltinEngine):
-        return options
-    return _with_defaults(options, {"kv_cache_tokens": engine.scheduler.pool.capacity * PAGE})
+    return _with_defaults(options, {"kv_cache_tokens": pages * PAGE or None})
 
 
 def _with_defaults(options: TrainOptions, defaults: dict[str, Any]) -> TrainOptions:

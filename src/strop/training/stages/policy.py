@@ -1,12 +1,15 @@
 """Stages that learn from the model's own completions."""
 
+import json
 from abc import abstractmethod
+from concurrent.futures import Future
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from strop.data.dataset import Example
 from strop.data.sample import Sample
 from strop.data.storing import pack_samples, unpack_samples
 from strop.objectives.grpo import GrpoObjective
@@ -15,7 +18,9 @@ from strop.objectives.protocol import Objective
 from strop.options import SamplingOptions, TrainOptions
 from strop.options.sampling import DistributionOptions
 from strop.rl.advantages import differs, generalized_advantages, group_advantages, whitened
-from strop.rl.rollouts import Rollout, Rollouts
+from strop.rl.episode import Episode
+from strop.rl.rollouts import Drawing, Rollout, Rollouts, prompts_of
+from strop.rl.sampler import Played
 from strop.training.stages.base import BaseStage, Batch, State
 
 KL_GAIN = 0.1  # how fast PPO's beta follows the error, which is clipped to 20%
@@ -44,6 +49,8 @@ class _PolicyStage(BaseStage):
         self.steps_left = 0
         self.parts: list[list[Sample]] = []
         self.metrics: dict[str, Any] = {}
+        self.sampled_at = 0  # the version of the weights that made the generation
+        self.ahead: Drawing | None = None  # the next generation, with async_generate
 
     @abstractmethod
     def objective(self) -> Objective: ...
@@ -57,25 +64,37 @@ class _PolicyStage(BaseStage):
         if self.steps_left:
             self.metrics = self.metrics | {"rollout_seconds": 0.0}
         else:
+            self.sampled_at = self.model.weights.version.updates
             groups, rollouts = self.generate()
             self.metrics = rollouts.metrics | self.prepare(groups) | {"logprob_gap": 0.0}
             self.parts = [self.usable(groups[part::parts]) for part in range(parts)]
             self.steps_left, records = self.steps_each, rollouts.records
         self.steps_left -= 1
         part = self.parts[(self.steps_each - self.steps_left - 1) % parts]
-        return Batch(part, self.objective(), self.metrics, records)
+        staleness = {"staleness": self.model.weights.version.updates - self.sampled_at}
+        metrics = self.metrics | (staleness if self.options.async_generate else {})
+        return Batch(part, self.objective(), metrics, records)
 
     def generate(self) -> tuple[list[Group], Rollouts]:
         """The groups to train on, and all that was sampled."""
         assert self.collect
-        seed = self.options.seed << 32 | self.batches_read
-        examples = [
-            e for _ in range(self.options.steps_per_generation) for e in self.next_examples()
-        ]
-        rollouts = self.collect(
-            examples, sampling_of(self.options).model_copy(update={"seed": seed})
-        )
+        generation = self.collect.finish(self.ahead or self.collect.start(*self._upcoming()))
+        self.batches_read += self.options.steps_per_generation
+        self.sampled_at, self.ahead = min(self.sampled_at, generation.weight_version), None
+        progress = self.collect.scorer.trainer_state
+        if (
+            self.options.async_generate
+            and progress.global_step + self.steps_each < progress.max_steps
+        ):
+            self.ahead = self.collect.start(*self._upcoming(), in_background=True)
+        rollouts = generation.scored_by(self.collect.scorer)
         return rollouts.groups, rollouts
+
+    def _upcoming(self) -> tuple[list[Example], SamplingOptions]:
+        numbers = range(self.batches_read, self.batches_read + self.options.steps_per_generation)
+        seed = {"seed": self.options.seed << 32 | self.batches_read}
+        examples = [example for number in numbers for example in self.batches[number]]
+        return examples, sampling_of(self.options).model_copy(update=seed)
 
     def is_usable(self, rollout: Rollout) -> bool:
         is_masked = rollout.is_cut_off and self.options.mask_truncated_completions
@@ -95,9 +114,9 @@ class _PolicyStage(BaseStage):
     def state(self) -> State:
         parts = self.parts if self.steps_left else []
         facts = {"steps_left": self.steps_left, "beta": self.beta, "metrics": self.metrics}
-        facts["part_sizes"] = list(map(len, parts))
+        facts |= {"part_sizes": list(map(len, parts)), "sampled_at": self.sampled_at}
         samples = [sample for part in parts for sample in part]
-        return State(super().state().facts | facts, partial(pack_samples, samples))
+        return State(super().state().facts | facts, partial(_arrays, samples, self.ahead))
 
     def restore(self, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         super().restore(facts, arrays)
@@ -106,6 +125,12 @@ class _PolicyStage(BaseStage):
             facts["beta"],
             facts["metrics"],
         )
+        self.sampled_at = facts["sampled_at"]
+        if (ahead := arrays.pop("ahead", None)) is not None:
+            played = Future[Played]()
+            groups = json.loads(ahead.tobytes()).items()
+            played.set_result({int(n): [Episode(**e) for e in group] for n, group in groups})
+            self.ahead = Drawing(*prompts_of(*self._upcoming()), played)
         samples = iter(unpack_samples(arrays, sampling_of(self.options)))
         self.parts = [[next(samples) for _ in range(size)] for size in facts["part_sizes"]]
 
@@ -200,6 +225,15 @@ def add_token_advantages(
     for sample, own in zip(samples, advantages, strict=True):
         sample.advantage = own
     return fmean(float(divergence.sum()) for divergence in divergences)
+
+
+def _arrays(samples: list[Sample], ahead: Drawing | None) -> dict[str, np.ndarray]:
+    """It waits for the next generation, whose weights are gone. One that failed is drawn again."""
+    arrays = pack_samples(samples)
+    if ahead and not ahead.played.exception():
+        text = json.dumps(ahead.played.result(), default=vars)
+        arrays["ahead"] = np.frombuffer(bytearray(text.encode()), np.uint8)
+    return arrays
 
 
 def _teaches(group: Group) -> bool:

@@ -1,0 +1,135 @@
+"""The few collectives that the rest needs. All ranks must call them in the same order."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from strop.errors import StropError, first_line
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+BUCKET_BYTES = 2**26
+PATIENCE = timedelta(seconds=20)  # for the others, after a failure
+
+
+class RankLostError(StropError):
+    """Not a cause: the rank that stopped has its own."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # on its host
+    local_size: int = 1
+    side_group: Any = None  # stays usable when ranks have left the main one's order
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        with _reaching_others():
+            dist.all_gather_object(values, value)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Gathers what `work` returns. If one rank meets a StropError, all raise it."""
+        try:
+            outcome: T | StropError = work()
+        except StropError as error:
+            if self.size == 1 or isinstance(error, RankLostError):
+                raise
+            outcome = error
+        results = []
+        for found in self.gather(outcome):
+            if isinstance(found, StropError):
+                raise found
+            results.append(found)
+        return results
+
+    def first(self, work: Callable[[], T]) -> T:
+        """The first rank does the work, and all get the result."""
+        return self.each(lambda: work() if self.is_first else None)[0]  # type: ignore[return-value]
+
+    def in_turns(self, work: Callable[[], T]) -> T:
+        """On each host, one rank at a time. Each keeps its own result."""
+        own: list[T] = []
+        for turn in range(max(self.gather(self.local_size))):
+            is_mine = turn == self.local_rank
+            self.each(lambda: own.append(work()) if is_mine else None)  # noqa: B023
+        return own[0]
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """In place. They must be contiguous, and of one dtype."""
+        if self.size == 1:
+            return
+        import torch
+        import torch.distributed as dist
+
+        for bucket in _buckets(tensors):
+            flat = torch.cat([t.flatten() for t in bucket]) if bucket[1:] else bucket[0].view(-1)
+            with _reaching_others():
+                dist.all_reduce(flat)
+            for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+                tensor.view(-1).copy_(total)
+
+    def all_arrive(self) -> bool:
+        """After a failure: whether the others get here too, so that collectives are safe again."""
+        if self.size == 1:
+            return True
+        import torch.distributed as dist
+
+        try:
+            dist.monitored_barrier(self.side_group, PATIENCE)
+        except RuntimeError:
+            return False
+        return True
+
+
+ALONE = Ranks()
+
+
+def balance(costs: Sequence[float], count: int) -> list[list[int]]:
+    """The items' indices, in `count` parts of nearly equal cost."""
+    parts: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0.0, part) for part in range(count)]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, lightest = loads[0]
+        parts[lightest].append(index)
+        heapq.heapreplace(loads, (load + costs[index], lightest))
+    return list(map(sorted, parts))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and size + tensor.nbytes > BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+@contextmanager
+def _reaching_others() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLostError(f"Another rank has stopped: {first_line(error):.300}") from None
