@@ -41,13 +41,13 @@ def test_rewards_and_metrics_score_the_same_answers(llama, tmp_path, monkeypatch
         log_metric("reward_scale", 1)
         return [len(text) for text in completions]
 
-    sizes, generate = [], Collector.generate
+    sizes, generate = [], Collector.start
 
     def counting(collect, examples, options):
         sizes.append(options.n)
         return generate(collect, examples, options)
 
-    monkeypatch.setattr(Collector, "generate", counting)
+    monkeypatch.setattr(Collector, "start", counting)
     settings = {"stage": "grpo", "num_generations": 2, "max_completion_length": 4, "max_steps": 1}
     run = train(
         llama, tmp_path, val_dataset=sums(2), reward_funcs=length, eval_metrics=length, **settings
