@@ -3,6 +3,7 @@
 import time
 from itertools import accumulate, compress
 
+import psutil
 import torch
 
 from strop.engine.beams import search_beams
@@ -17,9 +18,11 @@ from strop.errors import StropError
 from strop.kernels.layouts import PAGE
 from strop.model import Model
 from strop.model.hardware import free_memory
+from strop.model.updates import WeightUpdate
 from strop.options import EngineOptions
 
 CACHE_SHARE = {"cuda": 0.7, "cpu": 0.25, "mps": 0.25}  # of free memory
+MOST_CACHE_SHARE = 0.9  # whatever is asked for, since activations need room too
 
 
 class BuiltinEngine(LocalEngine):
@@ -28,22 +31,10 @@ class BuiltinEngine(LocalEngine):
     ) -> None:
         """`sharers` is how many engines divide the memory for caches."""
         super().__init__(model, options)
-        self._sharers = sharers
-        self.runner = Runner(model, model.virtual_tokens)
-        self._runners = [self.runner]
-        guesser: Guesser = look_up
-        if draft:
-            self._runners.append(Runner(draft, model.virtual_tokens))
-            guesser = Drafter(self._runners[1], model.vocabulary, options.max_step_tokens)
-        self.speculation = (
-            Speculation(guesser, options.num_speculative_tokens)
-            if options.speculative_model
-            else None
-        )
-        self.scheduler = Scheduler(
-            0, options.max_batch_size, options.max_step_tokens, model.virtual_tokens
-        )
-        self.wake()
+        self._draft, self._sharers = draft, sharers
+        self._memory_share: float | None = None
+        self.scheduler = Scheduler(0, options.max_batch_size, options.max_step_tokens)
+        self._adopt()
 
     @property
     def longest(self) -> int:
@@ -59,14 +50,44 @@ class BuiltinEngine(LocalEngine):
             self.scheduler.restart(self.scheduler.pool.capacity)
             self._version = self.model.weights.version.number
 
-    def sleep(self, level: int = 1) -> None:
-        super().sleep(level)
-        self._resize_cache(0)
+    def load_weights(self, update: WeightUpdate) -> None:
+        with self._lock:
+            super().load_weights(update)
+            self.wake()  # an earlier update may have failed with the cache released
 
     def wake(self) -> None:
         super().wake()
         if not self.scheduler.pool.capacity:
             self._resize_cache(self._cache_pages())
+
+    def limit_memory(self, share: float | None, sharers: int) -> None:
+        """`sharers` engines take this share of the device's memory, for weights and caches."""
+        self._memory_share, self._sharers = share, sharers
+        self._release_cache()
+        self.wake()
+
+    def _require_runnable(self, model: Model) -> None:
+        if not model.decoder.uses_attend:
+            raise StropError("The built-in engine can't run this. Use infer_backend transformers.")
+
+    def _release_cache(self) -> None:
+        self._resize_cache(0)
+
+    def _adopt(self) -> None:
+        model, options = self.model, self.options
+        self.runner = Runner(model, model.virtual_tokens)
+        self._runners = [self.runner]
+        guesser: Guesser = look_up
+        if self._draft:
+            self._runners.append(Runner(self._draft, model.virtual_tokens))
+            guesser = Drafter(self._runners[1], model.vocabulary, options.max_step_tokens)
+        self.speculation = (
+            Speculation(guesser, options.num_speculative_tokens)
+            if options.speculative_model
+            else None
+        )
+        self.scheduler.pool.virtual = model.virtual_tokens
+        self._resize_cache(self._cache_pages())
 
     def _resize_cache(self, pages: int) -> None:
         with self._lock:
@@ -78,12 +99,21 @@ class BuiltinEngine(LocalEngine):
     def _cache_pages(self) -> int:
         if self.options.kv_cache_tokens:
             return pages_for(self.options.kv_cache_tokens)
-        memory = free_memory(self.model.device) * CACHE_SHARE[self.model.device.type]
-        memory /= self._sharers
         longest = self.renderer.context_length + self.model.virtual_tokens
         ever_needed = self.options.max_batch_size * pages_for(longest)
         page_bytes = sum(runner.page_bytes for runner in self._runners)
-        return max(1, min(int(memory) // page_bytes, ever_needed, 2**17))
+        return max(1, min(int(self._cache_bytes()) // page_bytes, ever_needed, 2**17))
+
+    def _cache_bytes(self) -> float:
+        device, share = self.model.device, self._memory_share
+        if share is None:
+            return free_memory(device) * CACHE_SHARE[device.type] / self._sharers
+        is_cuda = device.type == "cuda"
+        total = torch.cuda.mem_get_info(device)[1] if is_cuda else psutil.virtual_memory().total
+        weights = sum(parameter.nbytes for parameter in self.model.network.parameters())
+        if (left := share * total / self._sharers - weights) <= 0:
+            raise StropError(f"The weights alone take more than gpu_memory_utilization {share}.")
+        return min(left, MOST_CACHE_SHARE * free_memory(device) / self._sharers)
 
     def _start(self, groups: list[list[Sequence]]) -> None:
         room = self.longest

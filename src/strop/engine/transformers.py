@@ -42,12 +42,19 @@ class TransformersEngine(LocalEngine):
     """Transformers keeps the model's state. Strop's sampler still picks every token."""
 
     def __init__(self, model: Model, options: EngineOptions) -> None:
-        if model.prefix:
-            raise StropError("Only the built-in engine runs a prefix. Use infer_backend auto.")
+        self._require_runnable(model)
         super().__init__(model, options)
         self.waiting: list[Sequence] = []
         self.running: list[_Batch] = []
         self.searches: list[list[Sequence]] = []
+        self._adopt()
+
+    def _require_runnable(self, model: Model) -> None:
+        if model.prefix:
+            raise StropError("Only the built-in engine runs a prefix. Use infer_backend auto.")
+
+    def _adopt(self) -> None:
+        model = self.model
         self._takes = inspect.signature(model.network.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in self._takes), "")
         self._rope_switch = _rope_switch(model.network.config.get_text_config())
@@ -59,8 +66,7 @@ class TransformersEngine(LocalEngine):
                 batch.cache = None
             self._version = self.model.weights.version.number
 
-    def sleep(self, level: int = 1) -> None:
-        super().sleep(level)
+    def _release_cache(self) -> None:
         self.update_weights()
 
     def _start(self, groups: list[list[Sequence]]) -> None:

@@ -1,6 +1,6 @@
 """Frees the memory of tensors for a while. The tensors and all views of them stay valid."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,18 +10,40 @@ from torch import Tensor
 @contextmanager
 def offloaded(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Inside, their values are on the host, and nothing may read them."""
-    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
     moved = []
     try:
-        for storage in storages.values():
-            if storage.resizable():  # a mapped file is not, and takes no memory of its own
-                moved.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
-                storage.resize_(0)
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()  # so that another process can have it
+        for storage in _storages(tensors):
+            moved.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
+            storage.resize_(0)
+        _give_back()
         yield
     finally:
         while moved:
             storage, values = moved.pop()
             storage.resize_(values.nbytes())
             storage.copy_(values)
+
+
+def discard(tensors: Iterable[Tensor]) -> Callable[[], None]:
+    """Nothing may read them before the result is called, which gives them arbitrary values."""
+    sizes = [(storage, storage.nbytes()) for storage in _storages(tensors)]
+    for storage, _ in sizes:
+        storage.resize_(0)
+    _give_back()
+
+    def allocate() -> None:
+        for storage, size in sizes:
+            storage.resize_(size)
+
+    return allocate
+
+
+def _storages(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+    found = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+    # A mapped file can't be resized, and takes no memory of its own.
+    return [storage for storage in found.values() if storage.resizable()]
+
+
+def _give_back() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # so that another process can have it

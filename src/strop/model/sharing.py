@@ -13,6 +13,7 @@ from strop.model.projection import Projection
 
 def share_weights(network: Any, lender: Model) -> None:
     """By value, since loading an adapter can change base weights, such as the embeddings."""
+    network.shares_weights = lender.network.shares_weights = True
     theirs = dict(_plain_names(lender.network))
     for name, mine in _plain_names(network):
         other = theirs.get(name)
@@ -20,6 +21,18 @@ def share_weights(network: Any, lender: Model) -> None:
             continue
         if torch.equal(mine.data, other.data.to(mine.device)):
             mine.data = other.data
+
+
+def shares_weights(model: Model) -> bool:
+    return getattr(model.network, "shares_weights", False)
+
+
+def drop_layouts(model: Model, head_only: bool = False) -> None:
+    """Frees the packed and int8 copies, which for frozen weights outlast every version."""
+    for projection in _projections(model):
+        if not head_only or projection is model.head.project:
+            projection._bases.clear()
+            projection._adapted.clear()
 
 
 def share_layouts(model: Model, lender: Model) -> None:
