@@ -1,5 +1,7 @@
 """Several ranks give one rank's weights."""
 
+from unittest.mock import patch
+
 import pytest
 import rank_jobs
 from rank_jobs import assert_same_run, train_all, weights_of
@@ -7,7 +9,7 @@ from rank_jobs import assert_same_run, train_all, weights_of
 import strop
 from strop.errors import Stopped
 from strop.runs.checkpoints import saved_steps
-from support import sums
+from support import FAMILIES, ROTARY, sums
 
 PAIRS = [
     {"prompt": f"Q{i}", "chosen": f"good {i}" * i, "rejected": f"bad {i}"} for i in range(1, 8)
@@ -42,7 +44,7 @@ OTHERS = {
     "resampled": RL | {"dynamic_sample": True, "reward_funcs": rank_jobs.only_one_row},
     "offloaded": RL | FULL | {"beta": 0.1, "offload_model": True, "offload_optimizer": True},
     "episodes": RL
-    | {"environment": rank_jobs.Echo, "max_turns": 2, "stop": list("aeiou0123456789")},
+    | {"environment": rank_jobs.Echo, "reward_funcs": [], "max_turns": 2, "stop": list("aeiou0123456789")},
     "freeze": {"tuner_type": "freeze", "freeze_trainable_layers": 1},
     "prefix": {"tuner_type": "prefix"},
     "dora": {"use_dora": True, "additional_target": "lm_head", "model": "qwen2"},
@@ -51,6 +53,9 @@ OTHERS = {
     "recomputed": FULL | {"gradient_checkpointing": True, "model": "qwen3"},
     "attention": FULL | {"model": "gpt2", "gradient_checkpointing": True},
     "padded": FULL | {"model": "lfm2"},
+    "fallen back": {"model": "bloom"},
+    "experts": FULL | {"model": "mixtral"},
+    "adapted experts": RL | {"model": "mixtral"},
     "best": FULL | {"load_best_model_at_end": True, "eval_steps": 1, "eval_metrics": "length"},
 }
 OTHERS["best"] |= {"max_completion_length": 4}
@@ -59,6 +64,10 @@ MODES = {"ddp": {"fsdp": False}, "fsdp": {"fsdp": True}}
 
 @pytest.fixture(scope="module")
 def options(tiny, tmp_path_factory):
+    experts = ROTARY | {"num_local_experts": 4, "num_experts_per_tok": 2}
+    with patch.dict(FAMILIES, mixtral=("attention", experts)):
+        tiny("mixtral")
+
     def of(settings):
         folder = str(tmp_path_factory.mktemp("run"))
         model = tiny(settings.get("model", "llama"))
@@ -76,6 +85,7 @@ def compare(cases, options, count):
         for mode in MODES:
             print(name, mode)
             assert_same_run(found[name, mode], expected)
+            assert found[name, mode].status["path"] == expected.status["path"]
             assert found[name, mode].config["fsdp"] == (mode == "fsdp")
     return found
 

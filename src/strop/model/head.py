@@ -69,7 +69,9 @@ class Head:
         if bypass:
             return
         layer = self.token_rows.base if self.token_rows else network.get_output_embeddings()
-        self.project = Projection([layer], kernels, version) if is_plain_linear(layer) else layer
+        self.project = layer
+        if is_plain_linear(layer):
+            self.project = Projection([layer], kernels, version, hasattr(network, "is_sharded"))
         self.scale = (getattr(config, "logit_scale", None) or 1) / getattr(
             config, "logits_scaling", 1
         )

@@ -88,7 +88,9 @@ class Projection:
         if self._joined is not None:
             return self._joined
         first, *others = (weight.detach() for weight in self.weights)
-        return torch.cat([first, *others]) if others else first
+        # FSDP could no longer free memory that NumPy has seen.
+        is_copied = others or (self._is_sharded and first.is_cpu)
+        return torch.cat([first, *others]) if is_copied else first
 
     @property
     def trains_base(self) -> bool:

@@ -36,7 +36,7 @@ class Shards(nn.Module):
         super().__init__()
         if rope_depends_on_length(network.config.get_text_config()):
             raise StropError("A model with LongRoPE can't be sharded. Set fsdp to false.")
-        self.network = network
+        self.network, network.is_sharded = network, True
         whole = set(network.parameters()) - to_be_sharded(network)
         for parameter in whole:
             parameter.data = parameter.data.to(device)

@@ -36,6 +36,7 @@ def write_checkpoint(
             on_host = tensor.detach().to("cpu", copy=part == "weights").contiguous()
             (shard if is_shard else whole)[f"{part}/{name}"] = on_host
     if rows:
+        ranks.gather(None)  # the first rank has made the folder
         ranks.each(lambda: _write_shard(shard, folder / shard_name(ranks.rank)))
         facts = facts | {"shards": ranks.size}
     if ranks.is_first:
