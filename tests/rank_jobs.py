@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 from strop.data.renderer import Renderer
 from strop.errors import Stopped, StropError
 from strop.model import loading, sharding
-from strop.runs.source import locate
-from support import train_options
 from strop.ranks.spawning import run_on_ranks
 from strop.runs.resuming import parse_training
+from strop.runs.source import locate
 from strop.training.job import run_rank
+from support import train_options
 
 
 def train_all(runs, count):

@@ -44,7 +44,12 @@ OTHERS = {
     "resampled": RL | {"dynamic_sample": True, "reward_funcs": rank_jobs.only_one_row},
     "offloaded": RL | FULL | {"beta": 0.1, "offload_model": True, "offload_optimizer": True},
     "episodes": RL
-    | {"environment": rank_jobs.Echo, "reward_funcs": [], "max_turns": 2, "stop": list("aeiou0123456789")},
+    | {
+        "environment": rank_jobs.Echo,
+        "reward_funcs": [],
+        "max_turns": 2,
+        "stop": list("aeiou0123456789"),
+    },
     "freeze": {"tuner_type": "freeze", "freeze_trainable_layers": 1},
     "prefix": {"tuner_type": "prefix"},
     "dora": {"use_dora": True, "additional_target": "lm_head", "model": "qwen2"},

@@ -32,6 +32,7 @@ class Sampler:
         """Of every `span` ranks, the first has an engine. It may read the model's own weights."""
         self.model, self.options, self.world, self.ranks = model, options, world, model.ranks
         self.engine: Engine | None = None
+        self.cache_pages = 0  # of Strop's own engine
         self.optimizer_state: Callable[[], list[Tensor]] = list
         self._span, self._shares_weights = span, shares_weights
         self._is_colocated = options.vllm_mode == "colocate" or not options.samples_answers
@@ -44,11 +45,11 @@ class Sampler:
             if self.ranks.rank % self._span == 0:
                 self.engine = make_engine()
                 self._player = Player(self.engine, self.world, self.options) if self.world else None
+            if isinstance(self.engine, LocalEngine):
+                self.cache_pages = self.engine.cache_use()[1]
 
         with self._room():
             self.ranks.each(start_engine)
-            is_local = isinstance(self.engine, LocalEngine)
-            self.cache_pages = self.engine.cache_use()[1] if self.engine and is_local else 0
 
     def close(self) -> None:
         if self.engine:
@@ -58,16 +59,15 @@ class Sampler:
         self, rows: list[Conversation], requests: list[Request], in_background: bool = False
     ) -> Future[Played]:
         wait(self._running)  # weights never change under a generation
-        future = Future[Played]()
-        play = partial(self._play, rows, requests, future)
-        update = self._due_update()
+        future, update = Future[Played](), self._due_update()
+        play = partial(self._play, rows, requests)
         with self._room():
             self.ranks.each(partial(self._load, update))
             if in_background:
                 self._running = [future]
-                threading.Thread(target=play, daemon=True).start()
+                threading.Thread(target=_fulfil, args=(future, play), daemon=True).start()
             else:
-                self.ranks.each(lambda: play() or bool(future.result()))
+                self.ranks.each(lambda: future.set_result(play()))
         return future
 
     def finish(self, future: Future[Played]) -> list[list[Episode]]:
@@ -116,22 +116,18 @@ class Sampler:
         if self._sleep_level == 2:
             self._loaded = None
 
-    def _play(self, rows: list[Conversation], requests: list[Request], out: Future[Played]) -> None:
-        try:
-            numbers, groups = self._share(requests), []
-            own = [requests[number] for number in numbers]
-            if self.engine and self._player:
-                groups = self._player.play([rows[number] for number in numbers], own)
-            elif self.engine:
-                groups = [list(map(_one_turn, group)) for group in self.engine.complete(own)]
-            out.set_result(dict(zip(numbers, groups, strict=True)))
-        except BaseException as error:
-            out.set_exception(error)
+    def _play(self, rows: list[Conversation], requests: list[Request]) -> Played:
+        if not self.engine or not (numbers := self._share(requests)):
+            return {}
+        own = [requests[number] for number in numbers]
+        if self._player:
+            groups = self._player.play([rows[number] for number in numbers], own)
+        else:
+            groups = [list(map(_one_turn, group)) for group in self.engine.complete(own)]
+        return dict(zip(numbers, groups, strict=True))
 
     def _share(self, requests: list[Request]) -> list[int]:
         """Equal prompts stay together, or under one seed they would get equal samples."""
-        if not self.engine:
-            return []
         equal = defaultdict(list)
         for number, request in enumerate(requests):
             equal[tuple(request.prompt_ids)].append(number)
@@ -139,6 +135,13 @@ class Sampler:
         costs = [len(ids) + writing * len(numbers) for ids, numbers in equal.items()]
         parts, families = balance(costs, self.ranks.size // self._span), list(equal.values())
         return sorted(n for index in parts[self.ranks.rank // self._span] for n in families[index])
+
+
+def _fulfil(future: Future[Played], play: Callable[[], Played]) -> None:
+    try:
+        future.set_result(play())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def _one_turn(completion: Completion) -> Episode:

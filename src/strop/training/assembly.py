@@ -20,15 +20,15 @@ from strop.rl.reward_model import RewardModel
 from strop.rl.rollouts import Collector
 from strop.rl.scoring import Scorer
 from strop.runs.curves import draw_curves
-from strop.runs.folder import CURVES, PROBLEMS, STATUS, Onlooker, Run, RunWriter
-from strop.runs.replacing import move_aside
+from strop.runs.folder import CURVES, PROBLEMS, Run, RunWriter
 from strop.runs.source import Source, locate
 from strop.runs.trackers import Trackers
 from strop.training import sizing
+from strop.training.claiming import check_shared, claim_folder
 from strop.training.loop import Loop
 from strop.training.optimizer import learning_rates
 from strop.training.record import portable_inputs, recorded_config, save_given_rows
-from strop.training.sampling import new_sampler, open_sampler
+from strop.training.sampling import sampling
 from strop.training.stages import STAGES
 from strop.training.validation import Validation
 
@@ -74,13 +74,15 @@ class Assembly:
         )
 
     def run(self, folder: Path, resumes: bool) -> None:
-        with self._claim(folder.resolve(), resumes) as writer, ExitStack() as self._closing:
+        writer = claim_folder(folder, resumes, self.options.overwrite_output_dir, self.ranks)
+        with writer, ExitStack() as self._closing:
+            check_shared(writer, self.data.train.fingerprint, self.ranks)
             writer.update_status(date=self.date.isoformat())
             inputs = (
                 portable_inputs(self.options, self.source, self.preparation, writer) | self.as_given
             )
             if not resumes:
-                self._save_given_rows(writer)
+                save_given_rows(self.preparation, writer)
                 # Defaults wait for the model: an adapter may settle them otherwise.
                 given = self.options.model_fields_set | inputs.keys()
                 writer.write_config(
@@ -95,7 +97,7 @@ class Assembly:
             loop = self._loop(model, writer)
             if resumes:
                 loop.resume()
-                self._save_given_rows(writer)
+                save_given_rows(self.preparation, writer)
             if not loop.step:
                 writer.append(
                     PROBLEMS, (problem._asdict() for problem in self.preparation.problems)
@@ -111,25 +113,6 @@ class Assembly:
                     draw_curves(Run(writer.path), draft)
         self.ranks.gather(None)  # no rank returns before the run is whole
 
-    def _claim(self, folder: Path, resumes: bool) -> RunWriter:
-        writers: list[RunWriter] = [Onlooker(folder)]
-
-        def claim() -> None:
-            if self.options.overwrite_output_dir and not resumes:
-                move_aside(folder)
-            writers.append(RunWriter(folder, resumes))
-
-        self.ranks.first(claim)
-        views = self.ranks.gather((any(folder.glob(STATUS)), self.data.train.fingerprint))
-        if len(set(views)) > 1:
-            with writers[-1]:
-                raise StropError(f"All machines must see the same rows, and the same {folder}.")
-        return writers[-1]
-
-    def _save_given_rows(self, writer: RunWriter) -> None:
-        if self.ranks.is_first:
-            save_given_rows(self.preparation, writer)
-
     def _announce(self, model: Model, writer: RunWriter) -> None:
         trainable = sum(p.numel() for p in model.network.parameters() if p.requires_grad)
         place = str(model.device)
@@ -144,9 +127,7 @@ class Assembly:
     def _loop(self, model: Model, writer: RunWriter) -> Loop:
         options, collect, extra = self.options, None, None
         if self.scorer or self.eval_scorer:
-            sampler = new_sampler(model, options, self.world)
-            self._closing.callback(sampler.close)
-            open_sampler(sampler, self.source)
+            sampler = self._closing.enter_context(sampling(model, options, self.world, self.source))
             self.options = options = sizing.fit_to_cache(options, sampler.cache_pages)
             collect = Collector(sampler, self.scorer) if self.scorer else None
             extra = Collector(sampler, self.eval_scorer) if self.eval_scorer else None

@@ -1,5 +1,7 @@
 """Which engine a run samples from."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -8,25 +10,31 @@ from strop.engine import Engine, engine_for
 from strop.errors import StropError
 from strop.model import Model, load_model
 from strop.options import EngineOptions, TrainOptions
+from strop.ranks import Ranks
 from strop.rl.environments import World
 from strop.rl.sampler import Sampler
 from strop.runs.source import Source
 
 
-def open_sampler(sampler: Sampler, source: Source) -> None:
-    sampler.open(partial(_engine, sampler.model, sampler.options, source))
-
-
-def new_sampler(model: Model, options: TrainOptions, world: World) -> Sampler:
-    size, span = model.ranks.size, 1
-    if _uses_server(options):
-        span = size
-    elif options.infer_backend == "vllm" and size > 1:
-        span = getattr(options, "vllm_tensor_parallel_size", 1)
-        if any(count % span for count in model.ranks.gather(model.ranks.local_size)):
-            raise StropError(f"vllm_tensor_parallel_size {span} must divide each machine's ranks.")
+@contextmanager
+def sampling(model: Model, options: TrainOptions, world: World, source: Source) -> Iterator[Sampler]:
     is_apart = _uses_server(options) or options.infer_backend == "vllm" or model.shards
-    return Sampler(model, options, world, span, shares_weights=not is_apart)
+    sampler = Sampler(model, options, world, _span(options, model.ranks), not is_apart)
+    with closing(sampler):
+        sampler.open(partial(_engine, model, options, source))
+        yield sampler
+
+
+def _span(options: TrainOptions, ranks: Ranks) -> int:
+    """How many ranks share an engine."""
+    if _uses_server(options):
+        return ranks.size
+    if options.infer_backend != "vllm" or ranks.size == 1:
+        return 1
+    span = options.vllm_tensor_parallel_size
+    if any(count % span for count in ranks.gather(ranks.local_size)):
+        raise StropError(f"vllm_tensor_parallel_size {span} must divide each machine's ranks.")
+    return span
 
 
 def _uses_server(options: TrainOptions) -> bool:
@@ -41,7 +49,7 @@ def _engine(model: Model, options: TrainOptions, source: Source) -> Engine:
     if options.infer_backend == "vllm":
         from strop.engine.vllm import colocated_engine
 
-        first, count = model.device.index or 0, getattr(options, "vllm_tensor_parallel_size", 1)
+        first, count = model.device.index or 0, options.vllm_tensor_parallel_size
         devices = list(range(first, first + count)) if model.device.type == "cuda" else []
         return colocated_engine(source, model.renderer, options, model.adapter_config(), devices)
     if not model.shards:

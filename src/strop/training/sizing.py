@@ -36,8 +36,8 @@ def fit_to_data(options: TrainOptions, batches: Batches) -> TrainOptions:
 def fit_to_ranks(options: TrainOptions, source: Source, ranks: Ranks) -> TrainOptions:
     if ranks.size == 1:
         return options
-    device = choose_device(options.device if torch.cuda.device_count() else "cpu")
-    options = options.model_copy(update={"device": "cpu"} if device.type == "cpu" else {})
+    if (device := choose_device(options.device)).type == "mps":  # it has no collectives
+        device, options = torch.device("cpu"), options.model_copy(update={"device": "cpu"})
     if options.quantization_bit:
         if options.fsdp:
             raise StropError("Quantized weights can't be sharded. Set fsdp to false.")
