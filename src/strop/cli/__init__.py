@@ -12,6 +12,7 @@ from strop.errors import StropError
 from strop.options import DataOptions, TrainOptions
 from strop.options.export import ExportOptions
 from strop.options.inference import ChatOptions, EvalOptions, InferOptions
+from strop.options.rollout import RolloutServerOptions
 from strop.options.serving import ServeOptions
 
 # Each is run by the module of its name, which is imported only then: `--help` must stay quick.
@@ -32,6 +33,7 @@ COMMANDS = {
     ),
     "chat": Command("Talk to a model.", ChatOptions),
     "serve": Command("Serve a model with OpenAI's API.", ServeOptions),
+    "rollout": Command("Run an engine for a trainer elsewhere.", RolloutServerOptions),
     "export": Command("Write a merged, standalone model.", ExportOptions),
 }
 

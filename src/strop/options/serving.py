@@ -5,12 +5,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from strop.options.base import OneOrMany
+from strop.options.base import OneOrMany, Options
 from strop.options.foreign.settings import as_list
 from strop.options.tasks import TaskOptions
 
 
-class ServeOptions(TaskOptions):
+class ListenOptions(Options):
     """Server"""
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
@@ -20,15 +20,20 @@ class ServeOptions(TaskOptions):
     api_key: Annotated[str | None, Field(min_length=1, repr=False)] = None
     """What clients must send as their bearer token. By default, the variable STROP_API_KEY, which
     other users of the machine can't see."""
+    max_queue_size: PositiveInt = 1024
+    """The most requests, and the most completions, that may wait or run. Others get a 429."""
+    max_body_bytes: PositiveInt = 2**22
+    """A larger request gets a 413."""
+
+
+class ServeOptions(ListenOptions, TaskOptions):
+    """Served models"""
+
     served_model_name: Annotated[str, Field(min_length=1)] | None = None
     """What requests call the model. By default, `model` as it is written."""
     adapters: Annotated[list[str], OneOrMany] = []
     """Adapters or run folders to serve beside the model, each as `name=path`. A request chooses one
     by its `model`."""
-    max_queue_size: PositiveInt = 1024
-    """The most requests, and the most completions, that may wait or run. Others get a 429."""
-    max_body_bytes: PositiveInt = 2**22
-    """A larger request gets a 413."""
 
     @property
     def name(self) -> str:

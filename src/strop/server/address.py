@@ -6,7 +6,7 @@ import socket
 from ipaddress import ip_address
 
 from strop.errors import StropError
-from strop.options.serving import ServeOptions
+from strop.options.serving import ListenOptions
 
 BACKLOG = 2048
 
@@ -19,7 +19,7 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def api_key(options: ServeOptions) -> str | None:
+def api_key(options: ListenOptions) -> str | None:
     key = (options.api_key or os.environ.get("STROP_API_KEY", "")).strip()
     if not key and not is_loopback(options.host):
         raise StropError(

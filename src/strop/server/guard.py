@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from strop.options.serving import ServeOptions
+from strop.options.serving import ListenOptions
 from strop.server.address import is_loopback
 from strop.server.errors import ApiError, queue_full
 from strop.server.metrics import Metrics
@@ -19,8 +19,15 @@ class Guard:
     """ASGI middleware. It reads each POST's body into `scope["body"]`."""
 
     def __init__(
-        self, app: ASGIApp, options: ServeOptions, key: str | None, metrics: Metrics
+        self,
+        app: ASGIApp,
+        options: ListenOptions,
+        key: str | None,
+        metrics: Metrics | None = None,
+        binary: dict[str, int] | None = None,
     ) -> None:
+        """`binary` has the paths that also take bytes, with the most that each takes."""
+        self._binary = binary or {}
         self._app, self._options, self._metrics = app, options, metrics
         self._key = key.encode() if key else None
         self._posts = 0
@@ -37,14 +44,17 @@ class Guard:
             else:
                 await self._app(scope, receive, send)
         except ApiError as error:
-            self._metrics.errors.labels(error.status).inc()
+            if self._metrics:
+                self._metrics.errors.labels(error.status).inc()
             await error.response(scope, receive, send)
         except ClientDisconnect:
             pass
 
     async def _post(self, scope: Scope, receive: Receive, send: Send, headers: Headers) -> None:
-        # A page may post forms and plain text to any address, but not JSON.
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        # A page may post forms and plain text to any address, but neither JSON nor bytes.
+        kind = headers.get("content-type", "").partition(";")[0].strip().lower()
+        scope["is_binary"] = kind == "application/octet-stream" and scope["path"] in self._binary
+        if kind != "application/json" and not scope["is_binary"]:
             raise ApiError(415, "Send JSON, with the header Content-Type: application/json.")
         if self._posts >= self._options.max_queue_size:
             raise queue_full()
@@ -58,6 +68,9 @@ class Guard:
     async def _body(self, request: Request) -> bytearray:
         limit, body = self._options.max_body_bytes, bytearray()
         too_large = ApiError(413, f"The request is larger than max_body_bytes, {limit:,}.")
+        if request.scope["is_binary"]:
+            limit = self._binary[request.scope["path"]]
+            too_large = ApiError(413, f"The request is larger than {limit:,} bytes.")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         async for chunk in request.stream():
