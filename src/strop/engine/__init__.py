@@ -4,10 +4,14 @@ from contextlib import suppress
 
 from strop.data.renderer import Renderer
 from strop.engine.builtin import BuiltinEngine
+from strop.engine.lmdeploy import LmdeployEngine
 from strop.engine.local import LocalEngine
+from strop.engine.outside import Placement
 from strop.engine.protocol import Delta, Engine
 from strop.engine.sequence import Completion, Request
+from strop.engine.sglang import SglangEngine
 from strop.engine.transformers import TransformersEngine
+from strop.engine.vllm import vllm_engines
 from strop.errors import StropError
 from strop.model import Model, load_model
 from strop.model.sharing import share_layouts
@@ -36,6 +40,9 @@ def load_engines(
     """The model's engine, and one for each named adapter, on one copy of the base weights."""
     source = locate(options)
     sources = [_adapter_source(path, source, options) for path in adapters.values()]
+    if options.is_outside:
+        main_engine, beside = _outside_engines(options, source, sources)
+        return main_engine, dict(zip(adapters, beside, strict=True))
     main = load_model(source, Renderer(source, options), options)
     models = [load_model(one, Renderer(one, options), options, lender=main) for one in sources]
     draft = _load_draft(main, options)
@@ -48,6 +55,18 @@ def load_engines(
 def engine_for(model: Model, options: EngineOptions) -> Engine:
     """An engine that samples from this very model, so it follows every update."""
     return _engine(model, options, _load_draft(model, options), sharers=1)
+
+
+def _outside_engines(
+    options: EngineOptions, source: Source, adapters: list[Source]
+) -> tuple[Engine, list[Engine]]:
+    renderer = Renderer(source, options)
+    if options.infer_backend == "vllm":
+        return vllm_engines(source, renderer, options, adapters)
+    if adapters:
+        raise StropError("Named adapters need the built-in engine, or infer_backend vllm.")
+    kind = SglangEngine if options.infer_backend == "sglang" else LmdeployEngine
+    return kind(source, renderer, options, Placement(options)), []
 
 
 def _adapter_source(path: str, main: Source, options: EngineOptions) -> Source:

@@ -77,6 +77,8 @@ class Engine(ABC):
         self.renderer, self.options, self.vocabulary = renderer, options, vocabulary
         self._lock = threading.RLock()  # calls from several threads share the batch
         self._asleep = False
+        # An engine for which counting is slow may give a `kept` of 0 once this is turned off.
+        self.counts_kept = True
 
     def generate(self, prompts: Iterable[Prompt], **sampling: Any) -> list[list[Completion]]:
         """`n` completions for each prompt. The keywords are those of `SamplingOptions`.
@@ -113,6 +115,12 @@ class Engine(ABC):
     def cache_use(self) -> tuple[int, int]:
         """Pages of the KV cache that sequences hold, and all pages."""
         return 0, 0
+
+    def check_logprobs(self, options: SamplingOptions) -> None:  # noqa: B027
+        """Raises if its log-probs under these options would be NaN."""
+
+    def require_running(self) -> None:  # noqa: B027
+        """Raises if a process that it needs has ended."""
 
     @abstractmethod
     def update_weights(self) -> None:

@@ -20,6 +20,7 @@ class Chat:
         if options.n > 1:
             raise StropError("A chat has one answer at a time: leave n out.")
         self.engine, self.sampling = load_engine(options), options.sampling
+        self.engine.counts_kept = False
         self.system: str | None = None  # in place of the one that the model was loaded with
         self.history: list[Message] = []
         self.finish_reason: str | None = None  # of the last answer, unless it was stopped

@@ -4,17 +4,22 @@ import gc
 import hashlib
 import json
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from strop.console import say
 from strop.errors import StropError
 from strop.inference.predictors import Predictor
-from strop.inference.results import JobId, Results, ResultWriter, locked
+from strop.inference.predictors.base import Line
+from strop.inference.relay import Relay
+from strop.inference.results import JobId, Results, ResultWriter
 from strop.inference.rows import NumberedRow, Rows
+from strop.options.engines import CHANGE_RESULTS, OutsideOptions
 from strop.options.inference import ChatOptions, JobOptions
+from strop.ranks import ALONE, Ranks
 from strop.runs.source import SETTINGS, Source, find_file, locate
 
 SECONDS_BETWEEN_LINES = 10
@@ -23,6 +28,7 @@ _FREE = {
     *("model", "adapter", "trust_remote_code", "chat_template", "device"),
     *("max_batch_size", "max_step_tokens", "kv_cache_tokens"),
     *("speculative_model", "num_speculative_tokens"),
+    *(OutsideOptions.model_fields.keys() - CHANGE_RESULTS),
 }
 _DECISIVE = ChatOptions.model_fields.keys() - _FREE | {"max_length", "truncate", "logprobs"}
 _SMALL_FILES = ("*config.json", "tokenizer.*", "*.jinja", "modules.json", "[0-9]_*/*", SETTINGS)
@@ -34,31 +40,50 @@ class Job:
         check_some_row(rows, predictor.read)
         self.id = job_id(predictor, rows)
 
-    def run(self, path: Path, option: str) -> Results:
-        """`option` is the one that set the path."""
-        total = len(self.rows)
-        with locked(path) as file:
-            writer = ResultWriter(file, path, self.id, option)
-            writer.resume(row.number for row in self.rows)
-            if writer.rows:
-                say(f"{path} has {writer.rows:,} of {total:,} rows already.")
-            if writer.rows < total:
-                self._write_rest(writer)
+    def run(self, path: Path, option: str, ranks: Ranks = ALONE) -> Results:
+        """`option` is the one that set the path. The first rank writes the file."""
+        total, batch_size = len(self.rows), self.predictor.options.write_batch_size
+        if len(set(ranks.gather(self.id))) > 1:
+            raise StropError("All machines must have the same model, rows and options.")
+        writer = ResultWriter(path, self.id, option, batch_size)
+        with ExitStack() as stack:
+            numbers = (row.number for row in self.rows)
+            done = ranks.first(lambda: stack.enter_context(writer.resumed(numbers)))
+            if done:
+                say(f"{path} has {done:,} of {total:,} rows already.")
+            if done < total:
+                self._write_rest(writer, range(done, total), ranks)
                 gc.collect()  # frees the weights before the next job loads its own
-        if writer.errors == total:
-            raise StropError(f"Every row in {path} has an error. For one, {writer.first_error}")
-        if writer.errors:
-            say(f"{writer.errors:,} of {total:,} rows have an error. For one, {writer.first_error}")
-        return Results(path.resolve(), total, writer.errors)
+            ranks.first(writer.flush)
+        errors, first_error = ranks.gather((writer.errors, writer.first_error))[0]
+        if errors == total:
+            raise StropError(f"Every row in {path} has an error. For one, {first_error}")
+        if errors:
+            say(f"{errors:,} of {total:,} rows have an error. For one, {first_error}")
+        return Results(path.resolve(), total, errors)
 
-    def _write_rest(self, writer: ResultWriter) -> None:
-        lines = self.predictor.predict(self.rows.starting_at(writer.rows))
+    def _write_rest(self, writer: ResultWriter, indices: range, ranks: Ranks) -> None:
         last_said = time.monotonic()
-        with closing(writer.write(lines, self.predictor.options.write_batch_size)) as rows:
-            for _ in rows:
-                if time.monotonic() - last_said > SECONDS_BETWEEN_LINES:
-                    last_said = time.monotonic()
-                    say(f"{writer.rows:,} of {len(self.rows):,} rows are done.")
+
+        def write(line: Line) -> None:
+            nonlocal last_said
+            writer.write(*line)
+            if time.monotonic() - last_said > SECONDS_BETWEEN_LINES:
+                last_said = time.monotonic()
+                say(f"{writer.rows:,} of {len(self.rows):,} rows are done.")
+
+        if ranks.size > 1:
+            relay = Relay(ranks, indices, write)
+            relay.carry(self._lines(relay.share()))
+        else:
+            for line in self._lines(indices):
+                write(line)
+
+    def _lines(self, indices: Iterable[int]) -> Iterator[Line]:
+        """A rank that has no rows loads no model."""
+        rows = map(self.rows.__getitem__, indices)
+        if first := next(rows, None):
+            yield from self.predictor.predict(chain([first], rows))
 
 
 def job_id(predictor: Predictor, rows: Rows) -> JobId:

@@ -12,6 +12,7 @@ from pydantic import (
 
 from strop.options.base import JsonObject, Options, PathText
 from strop.options.data import DataOptions, TokenizerOptions
+from strop.options.engines import TITLES, OutsideOptions
 from strop.options.progress import CheckpointOptions, ValidationOptions
 from strop.options.reporting import ReportOptions
 from strop.options.rewards import RewardOptions
@@ -21,6 +22,7 @@ from strop.options.stages import DpoLoss, GrpoLoss, PolicyOptions, PreferenceOpt
 from strop.options.tuning import QuantizationOptions, TuningOptions
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Backend = Literal["auto", "builtin", "transformers", "vllm", "sglang", "lmdeploy"]
 Scheduler = Literal[
     "linear",
     "cosine",
@@ -54,10 +56,10 @@ class ModelOptions(QuantizationOptions, TokenizerOptions):
         return device
 
 
-class EngineOptions(ModelOptions):
+class EngineOptions(OutsideOptions, ModelOptions):
     """Engine"""
 
-    infer_backend: Annotated[Literal["auto", "builtin", "transformers"], RL] = "auto"
+    infer_backend: Annotated[Backend, RL] = "auto"
     """What generates text. `auto` is the built-in engine if it can run the model."""
     max_batch_size: Annotated[PositiveInt, RL] = 256
     """The most sequences that are generated at once."""
@@ -73,6 +75,11 @@ class EngineOptions(ModelOptions):
     int8_weights: Annotated[bool, RL] = False
     """Generate with weights rounded to 8 bits. On x86 it speeds up small batches, at a small cost
     in quality."""
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether the engine is another project's, with weights of its own."""
+        return self.infer_backend in TITLES
 
 
 class OptimizerOptions(Options):
@@ -165,6 +172,19 @@ class TrainOptions(
             raise ValueError("min_new_tokens is above max_completion_length")
         if self.async_generate and self.vllm_mode != "server":
             raise ValueError("async_generate needs vllm_mode server, and `strop rollout`")
+        if self.infer_backend in ("sglang", "lmdeploy"):
+            raise ValueError(
+                f"infer_backend {self.infer_backend} is for inference only. Rollouts come from "
+                "the built-in engine or from vllm"
+            )
+        if self.infer_backend == "vllm" and self.tuner_type == "prefix":
+            raise ValueError("vLLM can't sample with a prefix: leave infer_backend out")
+        copies = self.vllm_pipeline_parallel_size * self.vllm_data_parallel_size
+        if copies > 1 and self.applies("vllm_data_parallel_size"):
+            raise ValueError(
+                "vllm_pipeline_parallel_size and vllm_data_parallel_size are for `strop rollout`: "
+                "a colocated vLLM has only vllm_tensor_parallel_size"
+            )
         needs_group = self.stage == "grpo" and self.advantage_estimator != "reinforce_plus_plus"
         if needs_group and self.num_generations == 1:
             raise ValueError(

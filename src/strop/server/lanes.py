@@ -45,6 +45,7 @@ class WritingLane(Lane):
     def __init__(self, name: str, metrics: Metrics, engine: Engine) -> None:
         super().__init__(name, metrics, engine.longest)
         self.engine, self._session = engine, Session(engine)
+        engine.counts_kept = False
         self.dialect, self.spelling = Dialect(engine.renderer), Spelling(engine.renderer)
         self._generated = metrics.generated_tokens.labels(name)
         metrics.pages_used.labels(name).set_function(lambda: engine.cache_use()[0])

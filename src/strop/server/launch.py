@@ -4,6 +4,7 @@ import gc
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 
 import uvicorn
 
@@ -51,11 +52,21 @@ def launch(options: ServeOptions, listener: socket.socket, key: str | None) -> N
             lane.warm_up()
         gc.freeze()  # or each full collection would stall all streams to walk through torch
         say(f"Serving {', '.join(lane.name for lane in lanes)} at {url}/v1")
-        worker.run(lanes, http.is_alive)
+        worker.run(lanes, partial(_goes_on, http, lanes))
         raise RuntimeError("The HTTP thread has ended.")
     finally:
         server.should_exit = True
         http.join(PATIENCE + 1)
+
+
+def _goes_on(http: threading.Thread, lanes: list[Lane]) -> bool:
+    """A server whose engine has ended stops, so that whoever watches it can start another."""
+    for lane in lanes:
+        if isinstance(lane, WritingLane):
+            lane.engine.require_running()
+        elif isinstance(lane, ReadingLane) and lane.task.reader.host:
+            lane.task.reader.host.require_running()
+    return http.is_alive()
 
 
 def _load(options: ServeOptions, metrics: Metrics) -> list[Lane]:

@@ -128,6 +128,11 @@ def _request(
     values["seed"] = None if fields.seed is None else fields.seed % 2**64  # it may be negative
     values["temperature"] = fields.temperature if fields.temperature >= COLDEST else 0
     options = parse_options(SamplingOptions, values)
+    if (logprobs := getattr(fields, "logprobs", None)) is not None and logprobs is not False:
+        try:
+            engine.check_logprobs(options)
+        except StropError as error:
+            raise ApiError(400, str(error), "logprobs") from None
     if options.constraints:
         try:
             Constraint(engine.renderer, options)  # compiled here, it holds up no other request

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from strop.data.conversation import Conversation, Tool
@@ -35,7 +36,14 @@ class Answers(Predictor):
         return row.read("grpo")  # as RL does, which keeps the answer out of the prompt
 
     def predict(self, rows: Iterator[NumberedRow]) -> Iterator[Line]:
-        options, engine = self.options, load_engine(self.options)
+        with closing(load_engine(self.options)) as engine:
+            engine.counts_kept = False
+            if self.options.logprobs:
+                engine.check_logprobs(self.sampling)
+            yield from self._answer(rows, engine)
+
+    def _answer(self, rows: Iterator[NumberedRow], engine: Engine) -> Iterator[Line]:
+        options = self.options
         encoder = Encoder(engine.renderer, options.as_training("grpo"))
         slots, running = deque[_Slot](), list[_Slot]()
         most_slots = MOST_BATCHES_AHEAD * options.max_batch_size

@@ -8,6 +8,7 @@ from strop.console import say
 from strop.data.conversation import Conversation
 from strop.errors import StropError
 from strop.inference.rows import NumberedRow
+from strop.options.engines import OutsideOptions
 from strop.options.inference import JobOptions
 from strop.runs.folder import Record
 
@@ -22,6 +23,7 @@ class Predictor(ABC):
 
     def __init__(self, options: JobOptions) -> None:
         self.options, self.sampling = options, options.sampling
+        self.ignored_options |= {n for n in OutsideOptions.model_fields if not options.applies(n)}
         self._has_named_columns = False
 
     @abstractmethod

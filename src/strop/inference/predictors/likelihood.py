@@ -11,6 +11,7 @@ from strop.errors import StropError
 from strop.inference.predictors.base import Line, Predictor, chunks, too_long
 from strop.inference.rows import NumberedRow
 from strop.model import load_model
+from strop.options.inference import JobOptions
 from strop.options.sampling import SamplingOptions
 from strop.runs.folder import Record
 from strop.runs.source import locate
@@ -20,6 +21,11 @@ _FROM_THE_LEFT = {"truncation_strategy": "left"}
 
 class Likelihood(Predictor):
     ignored_options = frozenset((*SamplingOptions.model_fields, "logprobs"))
+
+    def __init__(self, options: JobOptions) -> None:
+        """No engine takes part in this."""
+        own = options.model_copy(update={"infer_backend": "auto"})
+        super().__init__(own if options.is_outside else options)
 
     def read(self, row: NumberedRow) -> Conversation:
         conversation = row.read("sft")  # which reads plain text too

@@ -20,7 +20,13 @@ def load_task(options: TaskOptions) -> Embedder | Classifier | Reranker:
     if options.int8_weights or options.speculative_model:
         raise StropError("int8_weights and speculative_model are for models that write text.")
     files = ModelFiles(locate(options))
-    match files.task if options.task_type == "auto" else options.task_type:
+    task = files.task if options.task_type == "auto" else options.task_type
+    backend = options.infer_backend
+    if task != "causal_lm" and (
+        backend == "lmdeploy" or (backend == "sglang" and task != "embedding")
+    ):
+        raise StropError(f"infer_backend {backend} does not support task_type {task}. Use vllm.")
+    match task:
         case "embedding":
             return Embedder(files, options)
         case "seq_cls":

@@ -10,6 +10,7 @@ from strop.data.encoder import Encoder
 from strop.data.length import keep_end
 from strop.data.renderer import Renderer
 from strop.data.sample import scored_sample
+from strop.engine.host import Host
 from strop.inference.tasks.task import Encoded, Item, read_item
 from strop.model import Scoring, load_model
 from strop.model.hardware import choose_device
@@ -19,17 +20,21 @@ from strop.runs.source import Source
 
 
 class CausalReader:
+    host: Host | None = None
+
     def __init__(self, source: Source, options: TaskOptions, scores: bool = False) -> None:
         self.renderer = Renderer(source, options)
         if options.dtype == "auto" and choose_device(options.device).type == "cpu":
             # In bfloat16, a score's second digit would depend on the inputs beside it.
             options = options.model_copy(update={"dtype": "float32"})
-        scoring = Scoring("score", self.renderer.labels, is_trained=False) if scores else None
-        self.model = load_model(source, self.renderer, options, scoring=scoring)
         self.tokenizer, self.longest = self.renderer.tokenizer, self.renderer.context_length
-        self.vocabulary_size = self.model.vocabulary
         self._encoder = Encoder(self.renderer, DataOptions(model="-", dataset=[{}], stage="rm"))
         self._budget = options.max_step_tokens
+        self._load(source, options, scores)
+
+    @property
+    def has_states(self) -> bool:
+        return not getattr(self.model.decoder, "with_head", False)
 
     def encode(self, item: Item, truncate: bool) -> Encoded:
         """As in training. Truncated, a text keeps its start, and a conversation its end."""
@@ -48,6 +53,10 @@ class CausalReader:
     def logits(self, encoded: list[Encoded]) -> Tensor:
         return self.last_states(encoded, lambda hidden: self.model.network.score(hidden.float()))
 
+    def token_logits(self, encoded: list[Encoded], tokens: list[int]) -> Tensor:
+        """Those of `tokens`, after each input. A row may be shifted as a whole."""
+        return self.last_states(encoded, lambda last: self.model.head.logits(last)[:, tokens])
+
     def last_states(self, encoded: list[Encoded], head: Callable[[Tensor], Tensor]) -> Tensor:
         """What `head` makes of the hidden state of each input's last token."""
         samples = [scored_sample(row, item.token_ids) for row, item in enumerate(encoded)]
@@ -56,3 +65,8 @@ class CausalReader:
             results = head(readout.hidden)[readout.which]
             found.update(zip((sample.row for sample in some), results, strict=True))
         return torch.stack([found[row] for row in range(len(samples))])
+
+    def _load(self, source: Source, options: TaskOptions, scores: bool) -> None:
+        scoring = Scoring("score", self.renderer.labels, is_trained=False) if scores else None
+        self.model = load_model(source, self.renderer, options, scoring=scoring)
+        self.vocabulary_size = self.model.vocabulary

@@ -3,12 +3,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from strop.data.conversation import Conversation
 from strop.errors import StropError
 from strop.inference.tasks.causal import CausalReader
 from strop.inference.tasks.files import ModelFiles
+from strop.inference.tasks.outside import PooledCausalReader, plain_reader
 from strop.inference.tasks.plain import PlainReader
 from strop.inference.tasks.pooling import Pooling
 from strop.inference.tasks.task import Encoded, Task, read_item
@@ -31,12 +33,15 @@ class Embedder(Task):
             self._is_sentence_model = bool(files.modules)
             is_causal = files.writes or files.is_tuned_here
             if is_causal and self._pooling.modes == ["lasttoken"]:
-                self.reader = reader = CausalReader(source, options)
+                if options.infer_backend == "sglang" and self._pooling.layers != [F.normalize]:
+                    raise StropError("SGLang gives normalized vectors, with no Dense module.")
+                kind = PooledCausalReader if options.is_outside else CausalReader
+                self.reader = reader = kind(source, options)
                 positions = reader.longest
-                if getattr(reader.model.decoder, "with_head", False):
+                if not reader.has_states:
                     raise StropError("Strop can't reach this model's hidden states.")
             else:
-                self.reader = PlainReader(files, options)
+                self.reader = plain_reader(files, options, self._pooling)
                 positions = self.reader.positions
             if longest := settings.get("max_seq_length"):
                 self.reader.longest = min(longest, positions)
@@ -71,5 +76,4 @@ class Embedder(Task):
         pooling = self._pooling
         if isinstance(self.reader, CausalReader):
             return self.reader.last_states(encoded, pooling.finish)
-        vectors = self.reader.read(encoded, lambda out, item: pooling.pool(out, item.prompt_length))
-        return pooling.finish(vectors)
+        return pooling.finish(self.reader.pooled(encoded, pooling))

@@ -8,9 +8,11 @@ from transformers import AutoTokenizer
 
 from strop.data.conversation import Conversation
 from strop.data.length import keep_end
+from strop.engine.host import Host
 from strop.errors import StropError, first_line
 from strop.inference.tasks.files import ModelFiles
 from strop.inference.tasks.network import count_positions, load_network, pack_linear_layers
+from strop.inference.tasks.pooling import Pooling
 from strop.inference.tasks.task import Encoded, Item
 from strop.kernels import select_kernels
 from strop.model.decoder import rope_depends_on_length
@@ -20,6 +22,8 @@ from strop.runs.source import loading
 
 
 class PlainReader:
+    host: Host | None = None
+
     def __init__(self, files: ModelFiles, options: TaskOptions, scores: bool = False) -> None:
         source, self._device = files.source, choose_device(options.device)
         for name in "quantization_bit", "chat_template":
@@ -31,10 +35,10 @@ class PlainReader:
         with loading(source.name):
             holder, trust = source.holder("tokenizer_config.json"), source.trust_remote_code
             self.tokenizer = AutoTokenizer.from_pretrained(holder, trust_remote_code=trust)
-            self.network = load_network(source, dtype, scores).to(self._device)
+            self.network = load_network(source, dtype, scores)
         if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
             raise StropError(f"The model {source.name} has no tokenizer files.")
-        config = self.network.config.get_text_config()
+        self.config, config = self.network.config, self.network.config.get_text_config()
         self.positions = count_positions(self.network)
         self.longest: int = min(self.tokenizer.model_max_length, self.positions)
         self.vocabulary_size: int = config.vocab_size
@@ -43,10 +47,7 @@ class PlainReader:
         self._pad_id: int | None = getattr(config, "pad_token_id", None)
         if self._pad_id is None and scores:
             self._budget = 1
-        with loading(source.name):
-            self._may_pad = not rope_depends_on_length(config) and self._ignores_padding()
-        if self._device.type == "cpu":
-            pack_linear_layers(self.network, select_kernels(self._device, dtype))
+        self._prepare(source.name, dtype)
 
     def encode(self, item: Item, truncate: bool) -> Encoded:
         if isinstance(item, list):
@@ -72,6 +73,17 @@ class PlainReader:
             outputs = self._forward([encoded[row] for row in rows])
             found |= {row: head(out, encoded[row]) for row, out in zip(rows, outputs, strict=True)}
         return torch.stack([found[row] for row in range(len(encoded))])
+
+    def pooled(self, encoded: list[Encoded], pooling: Pooling) -> Tensor:
+        return self.read(encoded, lambda states, item: pooling.pool(states, item.prompt_length))
+
+    def _prepare(self, name: str, dtype: torch.dtype) -> None:
+        with loading(name):
+            self.network.to(self._device)
+            has_fixed_rope = not rope_depends_on_length(self.config.get_text_config())
+            self._may_pad = has_fixed_rope and self._ignores_padding()
+        if self._device.type == "cpu":
+            pack_linear_layers(self.network, select_kernels(self._device, dtype))
 
     def _tokenize(self, texts: list[str], truncate: bool) -> Encoded:
         cut = {"truncation": True, "max_length": self.longest} if truncate else {}

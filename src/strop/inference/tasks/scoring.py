@@ -9,6 +9,7 @@ from torch import Tensor
 from strop.errors import StropError
 from strop.inference.tasks.causal import CausalReader
 from strop.inference.tasks.files import ModelFiles
+from strop.inference.tasks.outside import AskingReader, PooledCausalReader, plain_reader
 from strop.inference.tasks.plain import PlainReader
 from strop.inference.tasks.task import Encoded, Task, checked_text
 from strop.options.tasks import TaskOptions
@@ -32,10 +33,10 @@ def _scorer(
     if others and files.task == "reranker":
         raise StropError(f"Strop can't run the module {others[0]} of the reranker {source.name}.")
     if files.is_tuned_here or files.has_reward_head:
-        causal = CausalReader(source, options, scores=True)
+        causal = (PooledCausalReader if options.is_outside else CausalReader)(source, options, True)
         return causal, causal.renderer.labels or ["LABEL_0"]
-    plain = PlainReader(files, options, scores=True)
-    names = plain.network.config.id2label
+    plain = plain_reader(files, options, pooling=None)
+    names = plain.config.id2label
     return plain, [str(names[number]) for number in sorted(names)]
 
 
@@ -105,7 +106,7 @@ class GenerativeReranker(Reranker):
     def __init__(self, files: ModelFiles, options: TaskOptions) -> None:
         if files.is_encoder:
             raise StropError(f"{options.model} writes no text. Use task_type reranker.")
-        self.reader = CausalReader(files.source, options)
+        self.reader = (AskingReader if options.is_outside else CausalReader)(files.source, options)
         self._activates = options.reranker_use_activation
         self._instruction = self.reader.renderer.template.system or INSTRUCTION
         self._is_qwen = str(files.config.get("model_type")).startswith("qwen3") and (
@@ -134,5 +135,4 @@ class GenerativeReranker(Reranker):
         return renderer.prompt_ids(messages, enable_thinking=False)
 
     def _logits(self, encoded: list[Encoded]) -> Tensor:
-        head = self.reader.model.head
-        return self.reader.last_states(encoded, lambda last: head.logits(last)[:, self._answer_ids])
+        return self.reader.token_logits(encoded, self._answer_ids)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from strop.data.conversation import Conversation
 from strop.data.layouts import read_messages
+from strop.engine.host import Host
 from strop.errors import StropError, located
 
 Item = str | list[int] | Conversation
@@ -33,6 +34,7 @@ class Reader(Protocol):
 
     longest: int
     vocabulary_size: int
+    host: Host | None  # an outside engine's process
 
     def encode(self, item: Item, truncate: bool) -> Encoded: ...
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from strop.options.base import Options
 from strop.options.data import DataOptions
+from strop.options.engines import OutsideOptions
 from strop.options.foreign.names import NATIVE, beside, has_no_effect, is_known
 from strop.options.foreign.reading import read_settings, without_form_prefixes
 from strop.options.foreign.rules import combine
@@ -40,9 +41,15 @@ class Translation:
         if self.tool and defaults:
             used = ", ".join(defaults)
             lines.append(f"Read as {self.tool.name}'s options, so its defaults apply: {used}.")
-        if self.without_effect:
-            lines.append(f"These have no effect here: {', '.join(self.without_effect)}.")
+        idle = [] if isinstance(options, DataOptions) else self._of_other_engines(options)
+        if keys := self.without_effect + idle:
+            lines.append(f"These have no effect here: {', '.join(keys)}.")
         return lines
+
+    def _of_other_engines(self, options: Options) -> list[str]:
+        """A training run lists them itself."""
+        names = filter(OutsideOptions.model_fields.__contains__, self.settings)
+        return [self.settings[name].key for name in names if not options.applies(name)]
 
 
 def translate(

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from strop.errors import StropError
+from strop.options.foreign.engines import choose_engine
 from strop.options.foreign.names import NATIVE
 from strop.options.foreign.settings import Level, Setting, Settings, as_list, count, plain, truth
 from strop.options.foreign.tools import LLAMA_FACTORY, SWIFT, Tool
@@ -26,6 +27,7 @@ def combine(settings: Settings, tool: Tool | None) -> None:
     _interleaving(settings)
     _loss_scale(settings)
     _plugins(settings)
+    choose_engine(settings)
     if (resume := settings.get("resume")) and plain(resume.value) not in (True, False):
         raise StropError(
             f"{resume.key} should be true or false: a run goes on from the last checkpoint in "

@@ -50,6 +50,13 @@ _SYNONYMS = {
     "max_completion_length": "max_new_tokens response_length",
     "stop": "stop_words",
     "nproc": "nproc_per_node ray_num_workers",
+    "importance_sampling_cap": "vllm_importance_sampling_cap vllm_importance_sampling_clip_max",
+    "vllm_max_model_len": "vllm_maxlen vllm_max_model_length",
+    "vllm_gpu_memory_utilization": "vllm_gpu_util",
+    "vllm_engine_kwargs": "vllm_config",
+    "sglang_context_length": "sglang_maxlen",
+    "sglang_mem_fraction_static": "sglang_mem_fraction",
+    "sglang_engine_kwargs": "sglang_config",
 }
 RENAMED = {key: name for name, keys in _SYNONYMS.items() for key in keys.split()}
 
@@ -76,6 +83,7 @@ SWITCHES: dict[str, tuple[str, Any, Any]] = {
     "strict": ("skip_bad_rows", False, True),
     "use_chat_template": ("chat_template", None, "none"),
     "use_peft": ("tuner_type", "lora", "full"),
+    "vllm_enable_sleep_mode": ("sleep_level", 2, 0),
 }
 
 # Other spellings of an option's values, in lower case.
@@ -90,11 +98,13 @@ VALUES: dict[str, dict[Any, Any]] = {
     "scale_rewards": {True: "group", False: "none"},
     "report_to": {"all": None},
     "max_steps": {-1: None},
+    "sglang_tp_size": {-1: None},
 }
 
 # Keys that `rules.py` turns into options, because their meaning depends on other keys.
 COMBINED = """
     per_device_train_batch_size gradient_accumulation_steps template enable_thinking neat_packing
+    use_vllm vllm_server_base_url
 """
 
 # Features that change the result and that Strop lacks, under the options that they bear on. Each
@@ -129,6 +139,8 @@ _LACKING: dict[type[Options], str] = {
         sync_ref_model teacher_model reward_model_adapters reward_adapters reward_model_plugin delta
         generation_batch_size importance_sampling_level=token kl_in_reward ppo_score_norm
         problem_type=single_label_classification top_entropy_quantile=1 multi_turn_scheduler
+        vllm_structured_outputs_regex vllm_guided_decoding_regex vllm_importance_sampling_clip_min
+        vllm_importance_sampling_correction=true vllm_importance_sampling_mode=token_truncate
     """,
 }
 # The same for commands with a certain option. Other commands honour these keys, or don't need to.
@@ -191,7 +203,9 @@ NO_EFFECT = """
     use_liger_kernel use_reentrant_gc gradient_checkpointing_kwargs padding_free padding_side tf32
     torch_compile use_logits_to_keep upcast_lmhead_output use_cache use_kv_cache
 
-    use_vllm vllm_* sglang_* lmdeploy_* move_model_batches stream
+    vllm_limit_mm_per_prompt vllm_mm_processor_cache_gb vllm_reasoning_parser vllm_model_impl
+    vllm_group_port vllm_server_group_port vllm_server_pass_dataset unused_vllm_*
+    sglang_lora_backend move_model_batches stream
 
     quantization_method quantization_type double_quantization bnb_4bit_* galore_* apollo_* badam_*
     loraplus_lr_embedding pissa_iter reward_model_type num_labels
