@@ -8,7 +8,6 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -97,20 +96,6 @@ def dying(completions, trainer_state):
 class Echo:
     def step(self, message):
         return f"Again {len(message['content'])}", checksum([message["content"]])[0]
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def steps_done(folder):

@@ -12,7 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from isolation import isolated
-from rank_jobs import assert_same_run, is_gone, steps_done, wait_for
+from rank_jobs import assert_same_run, steps_done
+from rollout_servers import is_gone, until
 
 import strop
 from strop.data.sample import Sampled, make_sample
@@ -98,14 +99,14 @@ def test_no_rank_outlives_the_command(llama, tmp_path, number):
     job = command(llama, tmp_path, nproc=2, fsdp=True, max_steps=10**5, output_dir=folder)
     with subprocess.Popen([sys.executable, *job], stderr=subprocess.PIPE, text=True) as process:
         try:
-            wait_for(lambda: steps_done(folder) > 1)
+            until(lambda: steps_done(folder) > 1)
             ranks = psutil.Process(process.pid).children(recursive=True)
             addresses = {c.laddr.ip for rank in ranks for c in rank.net_connections()}
         finally:
             process.send_signal(number)
         said = process.communicate()[1]
     assert len(ranks) == 2 and addresses == {"127.0.0.1"} and "Traceback" not in said
-    wait_for(lambda: all(map(is_gone, ranks)), seconds=10)
+    until(lambda: all(map(is_gone, ranks)), seconds=10)
     if number == signal.SIGTERM:
         assert (process.returncode, Run(folder).status["state"]) == (143, "stopped")
         assert saved_steps(folder) == [steps_done(folder)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from strop.errors import StropError
 from strop.options import TrainOptions, parse_options
+from strop.options.engines import CHANGE_RESULTS, OutsideOptions
 from strop.options.foreign.settings import plain
 from strop.options.parsing import read_config
 from strop.options.progress import CheckpointOptions
@@ -20,10 +21,11 @@ _MAY_CHANGE = {
     *CheckpointOptions.model_fields,
     *ReportOptions.model_fields,
     *RankOptions.model_fields,
+    *OutsideOptions.model_fields.keys() - CHANGE_RESULTS,
     *SamplerOptions.model_fields.keys() - {"async_generate"},
     *("output_dir", "overwrite_output_dir", "device", "trust_remote_code"),
     *("micro_batch_tokens", "gradient_checkpointing"),
-    *("kv_cache_tokens", "max_batch_size", "max_step_tokens"),
+    *("infer_backend", "kv_cache_tokens", "max_batch_size", "max_step_tokens"),
     *("dataset", "val_dataset", "dataset_dir", "chat_template"),
     *("reward_funcs", "eval_metrics", "tools", "environment", "reward_timeout", "tool_timeout"),
 }

@@ -17,7 +17,9 @@ from strop.runs.source import Source
 
 
 @contextmanager
-def sampling(model: Model, options: TrainOptions, world: World, source: Source) -> Iterator[Sampler]:
+def sampling(
+    model: Model, options: TrainOptions, world: World, source: Source
+) -> Iterator[Sampler]:
     is_apart = _uses_server(options) or options.infer_backend == "vllm" or model.shards
     sampler = Sampler(model, options, world, _span(options, model.ranks), not is_apart)
     with closing(sampler):
