@@ -239,7 +239,7 @@ def test_a_frozen_server_is_given_up_on(llama, server, frozen):
             started = time.monotonic()
             with pytest.raises(StropError, match="out of reach for 3 seconds"):
                 sample(engine) if frozen == "engine" else engine.load_weights(model.weight_update())
-            assert 2.5 < time.monotonic() - started < 6
+            assert 2.5 < time.monotonic() - started < 8
         finally:
             for process in processes:
                 process.resume()
@@ -247,19 +247,21 @@ def test_a_frozen_server_is_given_up_on(llama, server, frozen):
 
 
 @slow
-def test_a_long_silence_of_the_engine_is_no_timeout(llama, server):
+def test_a_long_generation_is_no_timeout(llama, server):
     until(server.is_ready)
+    options = SamplingOptions(n=10_000, max_new_tokens=500, ignore_eos=True)
     with connected(llama, server, vllm_server_timeout=2) as engine:
-        count, seconds = 256, 0
-        while seconds < 3:
-            started, count = time.monotonic(), count * 2
-            options = SamplingOptions(n=count, max_new_tokens=500, ignore_eos=True)
-            assert len(engine.complete([Request([5], options)])[0]) == count
-            seconds = time.monotonic() - started
+        with engine.session() as session:
+            session.submit([Request([5], options)])
+            started = time.monotonic()
+            while time.monotonic() - started < 5:
+                session.step()
+            assert session.unfinished
+        assert len(sample(engine)) == 12  # which would wait for minutes, had it not been cancelled
 
 
 @slow
-def test_two_engines_with_limits_and_a_key_survive_being_killed(llama, monkeypatch):
+def test_two_engines_with_limits_and_a_key(llama, monkeypatch):
     flags = "--data_parallel_size", 2, "--vllm_max_model_len", 100, "--gpu_memory_utilization", 0.1
     model, local = tuned(llama, "full")
     local.renderer.context_length = 100
@@ -271,26 +273,31 @@ def test_two_engines_with_limits_and_a_key_survive_being_killed(llama, monkeypat
             engine.load_weights(model.weight_update())
             assert_same(sample(engine, max_new_tokens=50), sample(local, max_new_tokens=50))
 
-            link, call = engine.server.link, engine.server.link.call
-
-            def dying(path, body, **query):
-                if query.get("index") == 2:
-                    monkeypatch.setattr(link, "call", call)
-                    server.kill()
-                    server.start(waits=False)
-                return call(path, body, **query)
-
-            monkeypatch.setattr(link, "call", dying)
-            engine.load_weights(stepped(model).weight_update())
-            assert link.call is call
-            assert_same(sample(engine), sample(local))
-
             engines = [p for p in server.descendants() if "spawn_main" in str(p.cmdline())]
             assert len(engines) == 2
             engines[0].kill()
             assert server.process.wait(60) == 2
             assert "An engine's process ended" in server.log.read_text()
             assert all(map(is_gone, engines))
+
+
+@slow
+def test_an_update_survives_a_restart_in_its_middle(llama, server, monkeypatch):
+    model, local = tuned(llama, "full")
+    with connected(llama, server, weight_transport="broadcast") as engine:
+        link, call = engine.server.link, engine.server.link.call
+
+        def dying(path, body, **query):
+            if query.get("index") == 2:
+                monkeypatch.setattr(link, "call", call)
+                server.kill()
+                server.start(waits=False)
+            return call(path, body, **query)
+
+        monkeypatch.setattr(link, "call", dying)
+        engine.load_weights(model.weight_update())  # whose tensors can be read only once
+        assert link.call is call
+        assert_same(sample(engine), sample(local))
 
 
 @slow

@@ -67,7 +67,7 @@ class Link:
             with self._lock:
                 self._waiting -= 1
 
-    def call(self, path: str, body: dict[str, Any] | bytes, **query: Any) -> dict[str, Any]:
+    def call(self, path: str, body: dict[str, Any] | bytes, /, **query: Any) -> dict[str, Any]:
         return {key: v for line in self.lines(path, body, **query) for key, v in line.items()}
 
     def lines(self, path: str, body: dict[str, Any] | bytes, **query: Any) -> Lines:

@@ -72,7 +72,7 @@ class Server:
             self.sender.leave_group()
             if self._claim:
                 self._claim.close()
-            self._claim = self._copy = None
+            self._claim, self._copy, self._is_in_doubt = None, None, True
 
     def _renew_claim(self) -> None:
         if not self._is_in_doubt:

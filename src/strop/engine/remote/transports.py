@@ -10,12 +10,12 @@ from ipaddress import ip_address
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from strop.errors import StropError, first_line
 
+dist: Any = torch.distributed  # its stubs leave out what is used here
 _AS_HEX = "storage_handle", "event_handle"
 _AS_THEY_ARE = (
     "tensor_offset",
@@ -38,7 +38,7 @@ def _transporting() -> Iterator[None]:
         raise TransportError(f"The process group failed: {first_line(error)}") from None
 
 
-def host_store(listener: socket.socket) -> tuple[dist.Store, int]:
+def host_store(listener: socket.socket) -> tuple[object, int]:
     """Left to itself, the store would listen on every address."""
     host, port = listener.getsockname()[:2]
     with _transporting():
@@ -67,10 +67,12 @@ class Group:
             if device.type == "cuda":
                 if ip_address(own_address).is_loopback and not dist.is_initialized():
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-                self._group = dist.ProcessGroupNCCL(store, rank, size, timeout)  # type: ignore[call-arg,arg-type,call-overload]
+                settings = dist.ProcessGroupNCCL.Options()
+                settings._timeout = timeout
+                self._group = dist.ProcessGroupNCCL(store, rank, size, settings)
                 return
             # Otherwise only a variable of the whole process chooses gloo's address.
-            settings: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+            settings = dist.ProcessGroupGloo._Options()
             settings._devices = [dist.ProcessGroupGloo.create_device(hostname=own_address)]
             settings._timeout = timeout
             self._group = dist.ProcessGroupGloo(store, rank, size, settings)

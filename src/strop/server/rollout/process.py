@@ -34,7 +34,9 @@ def run_replica(options: RolloutServerOptions, rank: int, pipe: Connection) -> N
 
     with suppress(BrokenPipeError):
         try:
-            Replica(options, rank, inbox, pipe.send).run()
+            replica = Replica(options, rank, inbox, pipe.send)
+            pipe.send((None, replica.card()))
+            replica.run()
             return
         except StropError as error:
             pipe.send((None, {"error": str(error)}))
@@ -50,9 +52,6 @@ def _read(pipe: Connection, inbox: SimpleQueue[Order]) -> None:
     with suppress(EOFError, OSError):
         while True:
             inbox.put(pipe.recv())
-    for child in psutil.Process().children(recursive=True):  # some may have left the group
-        with suppress(psutil.Error):
-            child.kill()
     if hasattr(os, "killpg"):
-        os.killpg(os.getpid(), signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)  # vLLM's keeper is outside, and cleans up after it
     os._exit(1)

@@ -16,7 +16,7 @@ GROUP_SECONDS = 30  # the trainer starts its side before it asks for this one
 class Receiver:
     def __init__(self, rank: int, count: int, device: torch.device) -> None:
         self._rank, self._count, self._device = rank, count, device
-        self._store: torch.distributed.Store | None = None
+        self._store: object = None
         self._group: Group | None = None
 
     def tensors(

@@ -3,32 +3,26 @@
 import gc
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from strop.engine import Request
 from strop.engine.protocol import Session
 from strop.engine.remote.identity import describe
 from strop.engine.remote.transports import TransportError, gpu_of
-from strop.engine.sequence import Sequence
 from strop.errors import StropError, first_line
 from strop.model.updates import WeightUpdate
 from strop.options.rollout import RolloutServerOptions
 from strop.runs.source import locate
 from strop.server.errors import ApiError
 from strop.server.rollout.fields import Prompt, UpdateFields
+from strop.server.rollout.job import Job
 from strop.server.rollout.loading import checked_config, load_base, replica_device
 from strop.server.rollout.process import Order
 from strop.server.rollout.receiving import Receiver
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Job:
-    unfinished: dict[Sequence, tuple[int, int]]  # the number of its request, and its own
-    sent: dict[Sequence, int] | None  # tokens so far, if they are streamed
 
 
 class Replica:
@@ -42,53 +36,48 @@ class Replica:
         self._options, self._inbox, self._send = options, inbox, send
         self._source, self._device = locate(options), replica_device(options, rank)
         self._receiver = Receiver(rank, options.engine_processes, self._device)
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, Job] = {}
         self._order = Order("", 0, None)  # the one that is being followed
         self._next: Order | None = None  # one that cut an update short
         self._load()
 
     def run(self) -> None:
-        card = describe(self._source, self._options) | {
-            "context_length": min(self._engine.renderer.context_length, self._longest),
-            "gpu": gpu_of(self._device),
-        }
-        self._send((None, card))
+        """Raises if the engine can't go on, so that whoever watches the server can restart it."""
         try:
-            while True:
-                # Only those that are there now, so that a flood can't hold up what runs.
-                for _ in range(max(self._inbox.qsize(), not self._jobs)):
-                    if not self._follow_orders():
-                        return
+            while self._order.kind != "close":
+                self._engine.require_running()
+                with suppress(Empty):
+                    # Only those that are there now, so that a flood can't hold up what runs.
+                    for _ in range(max(self._inbox.qsize(), not self._jobs)):
+                        self._follow(self._inbox.get(block=not self._jobs, timeout=1))
                 if self._jobs:
                     self._step()
         finally:
-            self._engine.close()
+            if hasattr(self, "_engine"):
+                self._engine.close()
 
-    @property
-    def _longest(self) -> int:
-        return self._options.max_model_len or self._engine.renderer.context_length
+    def card(self) -> dict[str, Any]:
+        context = self._engine.renderer.context_length
+        own = {"context_length": context, "gpu": gpu_of(self._device)}
+        return describe(self._source, self._options) | own
 
     def _load(self) -> None:
         self._engine = load_base(self._options, self._device)
         self._session, self._version = Session(self._engine), 0
 
-    def _follow_orders(self) -> bool:
-        if self._jobs and self._inbox.empty():  # an update has taken those that were counted
-            return True
-        self._next = self._inbox.get()
-        while self._next:
+    def _follow(self, order: Order) -> None:
+        self._next = order
+        while self._next and self._order.kind != "close":
             self._order, self._next = self._next, None
-            if self._order.kind == "close":
-                return False
             try:
                 news = getattr(self, f"_on_{self._order.kind}")(self._order.content)
             except Exception as error:
-                if self._order.kind == "reset":  # there is no engine to go on with
+                if not hasattr(self, "_engine"):  # it could not be loaded again
                     raise
+                self._engine.require_running()
                 news = _failure(error)
             if news:
                 self._send((self._order.number, news))
-        return True
 
     def _on_generate(self, content: tuple[dict[int, Prompt], list[int], bool]) -> None:
         prompts, stop_ids, streams = content
@@ -98,7 +87,7 @@ class Replica:
         groups = self._session.submit([Request(p.prompt_ids, p.options) for p in prompts.values()])
         numbered = zip(prompts, groups, strict=True)
         places = {one: (n, i) for n, group in numbered for i, one in enumerate(group)}
-        self._jobs[self._order.number] = _Job(places, {} if streams else None)
+        self._jobs[self._order.number] = Job(places, {} if streams else None)
 
     def _on_cancel(self, _: None) -> None:
         if job := self._jobs.pop(self._order.number, None):
@@ -106,6 +95,8 @@ class Replica:
 
     def _on_release(self, _: None) -> None:
         self._receiver.leave_group()
+
+    _on_close = _on_release
 
     def _on_reset(self, _: None) -> dict[str, Any]:
         self._end_jobs(_replaced())
@@ -148,39 +139,13 @@ class Replica:
         try:
             self._session.step()
         except Exception as error:
+            self._engine.require_running()
             self._end_jobs(error)
         for number, job in list(self._jobs.items()):
-            if samples := self._progress(job):
+            if samples := job.progress(self._version):
                 self._send((number, {"samples": samples, "done": not job.unfinished}))
             if not job.unfinished:
                 del self._jobs[number]
-
-    def _progress(self, job: _Job) -> list[dict[str, Any]]:
-        samples = []
-        for sequence, (request, index) in list(job.unfinished.items()):
-            start = 0 if job.sent is None else job.sent.get(sequence, 0)
-            ended = sequence.completion
-            if not ended and (job.sent is None or len(sequence.logprobs) == start):
-                continue
-            samples.append(
-                {
-                    "request": request,
-                    "sample": index,
-                    "start": start,
-                    "token_ids": sequence.token_ids[sequence.prompt_length + start :],
-                    "logprobs": sequence.logprobs[start:],
-                    "kept": sequence.kept[start:],
-                    "top_logprobs": sequence.top_logprobs[start:],
-                    "finish_reason": ended and ended.finish_reason,
-                    "error": ended and ended.error,
-                    "version": ended.weight_version if ended else self._version,
-                }
-            )
-            if ended:
-                del job.unfinished[sequence]
-            elif job.sent is not None:
-                job.sent[sequence] = len(sequence.logprobs)
-        return samples
 
     def _end_jobs(self, error: Exception) -> None:
         news = _failure(error)

@@ -109,8 +109,9 @@ class Replicas:
                 yield news
         finally:
             del self._jobs[number]
-            for rank in ranks if left else ():
-                self._send(rank, Order("cancel", number, None))
+            if left:
+                for rank in ranks:
+                    self._send(rank, Order("cancel", number, None))
 
     def _is_frozen(self) -> bool:
         with suppress(psutil.Error):
