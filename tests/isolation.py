@@ -39,4 +39,5 @@ def unshare(kind):
 if __name__ == "__main__":
     with socket.socket() as control:
         fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    os.execvp(sys.argv[1], sys.argv[1:])
+    # The resolver is out of reach, so it need not be asked for the names of addresses.
+    os.execvpe(sys.argv[1], sys.argv[1:], os.environ | {"RES_OPTIONS": "attempts:0"})

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+import os
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from strop.cli.parser import Call
 from strop.console import printable
 from strop.options import parse_options
 from strop.options.inference import EvalOptions
+from strop.options.scaling import launched_size
 
 if TYPE_CHECKING:
     from strop.inference.intervals import Estimate
@@ -23,6 +25,8 @@ def run(call: Call) -> None:
     from strop.inference.evaluation import run_evaluation
 
     report = run_evaluation(options)
+    if not is_first_process():
+        return
     if "json" in call.switches:
         print(json.dumps(report.as_json()))
         return
@@ -34,6 +38,11 @@ def run(call: Call) -> None:
     for note in report.notes:
         print(printable(note))
     _print_changed(report)
+
+
+def is_first_process() -> bool:
+    """torchrun's others have the same results, and would only repeat them."""
+    return not launched_size() or os.environ["RANK"] == "0"
 
 
 def print_measures(measures: dict[str, Measure]) -> None:

@@ -1,5 +1,5 @@
 from strop.cli.chat import talk
-from strop.cli.eval import print_measures
+from strop.cli.eval import is_first_process, print_measures
 from strop.cli.parser import Call
 from strop.errors import StropError
 from strop.options import parse_options
@@ -13,7 +13,7 @@ def run(call: Call) -> None:
     if options.dataset or options.val_dataset:
         from strop.inference.batch import run_inference
 
-        if metrics := run_inference(options).metrics:
+        if (metrics := run_inference(options).metrics) and is_first_process():
             print_measures(metrics)
     elif needy := options.model_dump(exclude_defaults=True).keys() - _FOR_CHAT:
         raise StropError(f"{min(needy)} needs a dataset. Leave it out to chat.")

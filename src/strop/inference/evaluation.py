@@ -1,6 +1,7 @@
 """`strop eval`: inference with each model, and then scores for what they wrote."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from strop.inference.grading import Grader, Grades, samples_of
 from strop.inference.job import Job, default_name, job_id
 from strop.inference.measures import Measure, measure, measure_perplexity, pass_rates, row_means
 from strop.inference.metrics import PERPLEXITY
+from strop.inference.parallel import on_ranks
 from strop.inference.predictors import DocumentLikelihood, Likelihood, predictor_for
 from strop.inference.report import Report, claimed, write_report
 from strop.inference.results import Results
@@ -19,11 +21,16 @@ from strop.inference.rows import Rows
 from strop.inference.tasks import task_of
 from strop.options import TrainOptions
 from strop.options.inference import EvalOptions
+from strop.ranks import Ranks
 
 PREFIXES = "", "base_"  # of each model's files
 
 
 def run_evaluation(options: EvalOptions) -> Report:
+    return on_ranks(_evaluate, options)
+
+
+def _evaluate(options: EvalOptions, ranks: Ranks) -> Report:
     training, only, seed = origin.training_of(options), None, None
     if not (options.dataset or options.val_dataset):
         options, only, seed = origin.with_held_out_rows(options, training)
@@ -48,8 +55,8 @@ def run_evaluation(options: EvalOptions) -> Report:
     # Whatever the metrics are, so that other ones find the saved responses.
     own_name = default_name(rows, [job_id(predictor_for(model), rows) for model in models])
     folder = Path(options.output_dir or results / f"eval-{own_name}")
-    with claimed(folder, (answering + reading)[0].id):
-        answers, losses = _run(answering, folder, "responses"), _run(reading, folder, "losses")
+
+    def score(answers: list[Results], losses: list[Results]) -> Report:
         grades = [grader.grade(written) for written in answers]
         sums = [_losses(written) for written in losses]
         measures = dict(_measures(grades, options))
@@ -58,9 +65,15 @@ def run_evaluation(options: EvalOptions) -> Report:
         notes = list(_notes(answers, grades, sums, options))
         report = Report(folder.resolve(), name, next(iter(base), None), len(rows), measures, notes)
         write_report(report, rows, answers, grades, sums)
+        return report
+
+    with ExitStack() as stack:
+        ranks.first(lambda: stack.enter_context(claimed(folder, (answering + reading)[0].id)))
+        files = _run(answering, folder, "responses", ranks), _run(reading, folder, "losses", ranks)
+        report = ranks.first(lambda: score(*files))
     say(f"Responses, scores and the report are in {report.path}")
-    if not any(found.model for found in measures.values()):
-        raise StropError(f"No row got a score for {', '.join(measures)}.")
+    if not any(found.model for found in report.metrics.values()):
+        raise StropError(f"No row got a score for {', '.join(report.metrics)}.")
     return report
 
 
@@ -80,9 +93,9 @@ def _wants_passes(options: EvalOptions) -> bool:
     return bool(options.pass_at) or "pass_threshold" in options.model_fields_set
 
 
-def _run(jobs: list[Job], folder: Path, name: str) -> list[Results]:
+def _run(jobs: list[Job], folder: Path, name: str, ranks: Ranks) -> list[Results]:
     paths = (folder / f"{prefix}{name}.jsonl" for prefix in PREFIXES)
-    return [job.run(path, "output_dir") for job, path in zip(jobs, paths, strict=False)]
+    return [job.run(path, "output_dir", ranks) for job, path in zip(jobs, paths, strict=False)]
 
 
 def _losses(results: Results) -> np.ndarray:

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,14 +50,24 @@ def read_lines(path: Path) -> Iterator[Record]:
 
 
 class ResultWriter:
-    def __init__(self, file: BinaryIO, path: Path, job: JobId, option: str) -> None:
+    def __init__(self, path: Path, job: JobId, option: str, batch_size: int) -> None:
         """`option` is what the user changes to get another path."""
-        self._file, self._path, self._job, self._option = file, path, job, option
+        self._path, self._job, self._option, self._batch_size = path, job, option, batch_size
         self._waiting: list[str] = []
         self.rows = self.errors = 0
         self.first_error: str | None = None
 
-    def resume(self, numbers: Iterator[int]) -> None:
+    @contextmanager
+    def resumed(self, numbers: Iterator[int]) -> Iterator[int]:
+        """Opens the file, and yields how many of the rows with these numbers it has."""
+        with locked(self._path) as self._file:
+            self._check(numbers)
+            try:
+                yield self.rows
+            finally:
+                self.flush()
+
+    def _check(self, numbers: Iterator[int]) -> None:
         """Checks that the file holds this job's first rows, and drops a line that was cut off."""
         self._file.seek(0)
         end = 0
@@ -75,17 +85,11 @@ class ResultWriter:
             self._count(record)
             end += len(line)
 
-    def write(self, records: Iterable[tuple[int, Record]], batch_size: int) -> Generator[None]:
-        """Yields after each row."""
-        try:
-            for number, record in records:
-                self._waiting.append(json_line(self._head(number) | record))
-                self._count(record)
-                if len(self._waiting) >= batch_size:
-                    self._flush()
-                yield
-        finally:
-            self._flush()
+    def write(self, number: int, record: Record) -> None:
+        self._waiting.append(json_line(self._head(number) | record))
+        self._count(record)
+        if len(self._waiting) >= self._batch_size:
+            self.flush()
 
     def _head(self, number: int) -> Record:
         return {"row": number, "job": str(self._job)}
@@ -96,7 +100,7 @@ class ResultWriter:
             self.errors += 1
             self.first_error = self.first_error or record["error"]
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         pending, self._waiting = memoryview("".join(self._waiting).encode()), []
         with writing(self._path):
             while pending:  # unbuffered, so that closing has nothing left to fail on

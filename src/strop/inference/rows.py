@@ -79,10 +79,7 @@ class Rows:
         return NumberedRow(number, row, self._spellings[origin])
 
     def __iter__(self) -> Iterator[NumberedRow]:
-        return self.starting_at(0)
-
-    def starting_at(self, index: int) -> Iterator[NumberedRow]:
-        return map(self.__getitem__, range(index, len(self)))
+        return map(self.__getitem__, range(len(self)))
 
 
 def _stable_json(content: Any) -> str:

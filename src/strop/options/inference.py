@@ -8,6 +8,7 @@ from strop.options.base import OneOrMany, Options, PathText
 from strop.options.data import ReadingOptions, Sources
 from strop.options.rewards import RewardOptions, RewardSpecs
 from strop.options.sampling import SamplingOptions
+from strop.options.scaling import ProcessOptions
 from strop.options.schema import TrainOptions
 from strop.options.tasks import TaskOptions
 
@@ -48,7 +49,7 @@ class RowOptions(Options):
     """Cut longer inputs, instead of giving them an error. A prompt keeps its end."""
 
 
-class JobOptions(RewardOptions, ReadingOptions, RowOptions, ChatOptions):
+class JobOptions(ProcessOptions, RewardOptions, ReadingOptions, RowOptions, ChatOptions):
     """Results"""
 
     metric: RewardSpecs = []

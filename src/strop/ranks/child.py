@@ -1,4 +1,4 @@
-"""The program of a rank that `run_on_ranks` starts."""
+"""The program of a `Child`."""
 
 import os
 import pickle
@@ -11,19 +11,17 @@ from strop.errors import StropError
 from strop.ranks.spawning import adopt
 
 
-def main(folder: Path, rank: int) -> int:
-    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
-    found, work, count, device, timeout = pickle.loads((folder / "job").read_bytes())
+def main(path: Path) -> int:
+    threading.Thread(target=_end_with_parent, args=(path.parent,), daemon=True).start()
+    found, task = pickle.loads(path.with_suffix(".job").read_bytes())
     adopt(*found)
     try:
-        from strop.ranks.joining import Seat, joined
-
-        seat = Seat(rank, count, rank, count, (folder / "meeting").as_uri())
-        with joined(seat, device, timeout) as ranks:
-            outcome = pickle.loads(work)(ranks)
+        outcome = pickle.loads(task)()
     except (StropError, KeyboardInterrupt) as error:
         outcome = error
-    (folder / str(rank)).write_bytes(pickle.dumps(outcome))
+    draft = path.with_suffix(".partial")
+    draft.write_bytes(pickle.dumps(outcome))
+    draft.replace(path)
     return int(isinstance(outcome, StropError))
 
 
@@ -34,4 +32,4 @@ def _end_with_parent(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))
+    sys.exit(main(Path(sys.argv[1])))

@@ -25,7 +25,8 @@ class Seat(NamedTuple):
     size: int
     local_rank: int
     local_size: int
-    meeting: str = "env://"  # torch's `init_method`
+    meeting: str | tuple[str, int] = "env://"  # torch's `init_method`, or the first rank's address
+    listener: int | None = None  # its socket there. Torch's own would listen on all interfaces.
 
     @staticmethod
     def from_launcher() -> "Seat":
@@ -38,7 +39,8 @@ class Seat(NamedTuple):
 def joined(seat: Seat, device: str, timeout: float) -> Iterator[Ranks]:
     """Only the first rank speaks. A process group that exists already is used as it is."""
     if not dist.is_initialized():
-        _start_group(seat, _take_device(seat, device), timedelta(seconds=timeout))
+        gpu = take_gpu(seat.local_rank, seat.local_size, device)
+        _start_group(seat, gpu is not None, timedelta(seconds=timeout))
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_LAUNCH)}
     try:
         with muted(seat.rank > 0):
@@ -47,20 +49,23 @@ def joined(seat: Seat, device: str, timeout: float) -> Iterator[Ranks]:
         os.environ.update(hidden)
 
 
-def _take_device(seat: Seat, device: str) -> bool:
-    """Whether it is a GPU, which `cuda` then stands for."""
+def take_gpu(local_rank: int, local_size: int, device: str, width: int = 1) -> int | None:
+    """The first of the rank's `width` GPUs, which `cuda` then stands for. None on the CPU."""
     count = torch.cuda.device_count()
     if device == "cpu" or (device == "auto" and not count):
-        return False
+        return None
     if device not in ("auto", "cuda"):
         raise StropError(
             f"Several ranks can't share the device {device}. Use cpu or cuda, and choose GPUs "
             "with CUDA_VISIBLE_DEVICES."
         )
-    if seat.local_size > count:
-        raise StropError(f"This machine has {count} GPUs for {seat.local_size} ranks. Start fewer.")
-    torch.cuda.set_device(seat.local_rank)
-    return True
+    if local_size * width > count:
+        each = f" that need {width} each" * (width > 1)
+        raise StropError(
+            f"This machine has {count} GPUs for {local_size} ranks{each}. Start fewer."
+        )
+    torch.cuda.set_device(local_rank * width)
+    return local_rank * width
 
 
 def _start_group(seat: Seat, has_gpu: bool, timeout: timedelta) -> None:
@@ -68,7 +73,14 @@ def _start_group(seat: Seat, has_gpu: bool, timeout: timedelta) -> None:
         for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     backend = "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
-    dist.init_process_group(backend, seat.meeting, timeout, seat.size, seat.rank)
+    if isinstance(seat.meeting, str):
+        dist.init_process_group(backend, seat.meeting, timeout, seat.size, seat.rank)
+    else:
+        serves = seat.rank == 0
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            *seat.meeting, seat.size, serves, timeout, master_listen_fd=seat.listener
+        )
+        dist.init_process_group(backend, None, timeout, seat.size, seat.rank, store)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
