@@ -1,5 +1,6 @@
 """A run from start to end. What can fail quickly comes first, before torch is even imported."""
 
+import math
 import time
 from datetime import datetime
 from functools import partial
@@ -7,14 +8,14 @@ from pathlib import Path
 
 from strop.console import say
 from strop.data.preparation import Preparation
-from strop.errors import StropError
+from strop.errors import Stopped, StropError
 from strop.options import TrainOptions
 from strop.options.scaling import launched_size
 from strop.ranks import ALONE, Ranks
 from strop.rl.environments import World
 from strop.rl.plugins import check_not_importing
 from strop.rl.reward_functions import load_reward_functions
-from strop.runs.folder import FINAL, Progress, Run, check_free, date_of, record_failure
+from strop.runs.folder import FINAL, Progress, Run, RunWriter, check_free, date_of, record_failure
 from strop.runs.replacing import check_not_running, check_replaceable
 from strop.runs.resuming import as_started, is_resumable
 from strop.runs.source import Source, locate
@@ -59,16 +60,37 @@ def run_rank(given: TrainOptions, ranks: Ranks, may_start_ranks: bool = False) -
 
 
 def _start_ranks(given: TrainOptions, options: TrainOptions) -> Run:
-    from strop.ranks.spawning import run_on_ranks
+    from strop.ranks.ray_launch import run_on_ray
+    from strop.ranks.spawning import check_rereadable, run_on_ranks
 
-    started = time.time()
+    check_rereadable([*options.dataset, *options.val_dataset])
+    folder = Path(given.output_dir or "")
+    # Not the time now, since another machine's clock may be behind.
+    since = math.nextafter(Progress.of(folder).started, math.inf)
     try:
+        if options.ray_address:
+            return run_on_ray(partial(_ray_rank, given, since), options, options.device, folder)
         return run_on_ranks(
             partial(run_rank, given), options.nproc, options.device, options.ddp_timeout
         )
     except StropError as error:  # the first rank may not know the cause, or be dead itself
-        record_failure(Path(given.output_dir or ""), str(error), since=started)
+        record_failure(folder, str(error), since)
         raise
+    except Stopped:  # before the loop, or between two of Ray's attempts, no rank records it
+        if (job := Progress.of(folder)).started >= since and job.state == "running":
+            status = Run(folder).status | {"state": "stopped"}
+            RunWriter(folder, resumes=True).update_status(**status)
+        raise
+
+
+def _ray_rank(given: TrainOptions, since: float, ranks: Ranks, is_restart: bool) -> Run:
+    """A restart resumes only what this job has begun, and not a run that it was to replace."""
+    folder = Path(given.output_dir or "")
+    if is_restart and ranks.first(lambda: Progress.of(folder).started >= since):
+        # The status may name a process of another machine as running.
+        ranks.first(partial(record_failure, folder, "A worker was lost.", since))
+        given = given.model_copy(update={"resume": True})
+    return run_rank(given, ranks)
 
 
 def _check_folder(
