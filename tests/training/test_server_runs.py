@@ -56,6 +56,18 @@ def assert_same_run(run, other):
     assert max(metrics["logprob_gap"] for metrics in run.metrics) < 1e-3
 
 
+class Quiz:
+    def __init__(self):
+        self.left = 3
+
+    def step(self, message):
+        self.left -= 1
+        return ("Again" if self.left else None), len(message["content"]) % 3
+
+
+EPISODES = {"environment": Quiz, "stop": list("aeiou01234"), "max_completion_length": 30}
+
+
 @pytest.mark.parametrize(
     ("options", "transport"),
     [
@@ -63,8 +75,9 @@ def assert_same_run(run, other):
         ({"tuner_type": "full"}, "http"),
         ({"tuner_type": "full"}, "broadcast"),
         ({"stage": "ppo"}, "auto"),
+        (EPISODES, "auto"),
     ],
-    ids=str,
+    ids=["lora", "full-http", "full-broadcast", "ppo", "episodes"],
 )
 def test_it_equals_the_colocated_run(llama, server, tmp_path, options, transport):
     served = train(llama, tmp_path / "a", weight_transport=transport, **options, **server.options)
