@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from rank_jobs import wait_for
+from rollout_servers import until
 
 from strop.errors import StropError
 from strop.inference import relay
@@ -25,7 +25,7 @@ def _lead(ranks):
 
     def lines():
         if ranks.is_first:
-            wait_for(lambda: made.exists() and made.stat().st_size >= 10)
+            until(lambda: made.exists() and made.stat().st_size >= 10)
             time.sleep(1)  # in which it would make all the rest
             ahead.append(made.stat().st_size)
         for index in carrier.share():

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from isolation import isolated
-from rank_jobs import is_gone, wait_for
+from rollout_servers import is_gone, until
 
 import strop
 from strop import StropError
@@ -129,13 +129,13 @@ def test_a_killed_job_leaves_no_rank_and_goes_on_with_any_number(llama):
         job = subprocess.Popen(
             [sys.executable, "-m", "strop", *arguments, *flags], stderr=subprocess.PIPE, text=True
         )
-        wait_for(lambda: path.exists() and path.stat().st_size > before + 1000)
+        until(lambda: path.exists() and path.stat().st_size > before + 1000)
         return job, psutil.Process(job.pid).children()
 
     job, ranks = start(2)
     job.kill()
     job.communicate()
-    wait_for(lambda: all(map(is_gone, ranks)))
+    until(lambda: all(map(is_gone, ranks)))
 
     job, ranks = start(3)
     next(rank for rank in ranks if rank.cmdline()[-1].endswith("rank-2")).kill()

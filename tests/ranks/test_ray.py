@@ -13,8 +13,9 @@ import psutil
 import pytest
 import rank_jobs
 from isolation import unshare
-from rank_jobs import assert_same_run, is_gone, steps_done, wait_for
+from rank_jobs import assert_same_run, steps_done
 from ray_cluster import Cluster
+from rollout_servers import is_gone, until
 
 import strop
 from strop import StropError
@@ -84,7 +85,7 @@ def start(cluster):
 def held(job, step):
     """The second rank's process, once it waits at that step."""
     seen = Path(f"seen-{step}")
-    wait_for(lambda: job.poll() is not None or (seen.exists() and seen.read_text()), 180)
+    until(lambda: job.poll() is not None or (seen.exists() and seen.read_text()))
     assert job.poll() is None, job.communicate()
     return psutil.Process(int(seen.read_text()))
 
@@ -188,7 +189,7 @@ def test_a_signal_stops_with_a_checkpoint_and_a_killed_driver_leaves_no_rank(sta
     worker = held(job, 3).parent()
     assert (steps_done("run"), len(ranks_here())) == (3, 3)  # with Ray's driver
     job.kill()
-    wait_for(lambda: not ranks_here() and is_gone(worker))
+    until(lambda: not ranks_here() and is_gone(worker))
 
 
 @pytest.mark.slow
@@ -229,18 +230,24 @@ def test_too_few_devices_and_an_unshared_folder_are_named(start, grpo):
 
 
 @pytest.mark.slow
-def test_gpus_are_taken_where_there_are_some_and_not_awaited_for_ever(cluster):
-    """Ray only counts them, so they need not exist."""
+def test_gpus_are_taken_and_neither_restarts_nor_waiting_go_on_for_ever(cluster):
+    """Ray only counts GPUs, so they need not exist."""
     cluster.replace_node(gpus=2)
     script = f"""
 import os, pathlib, ray, strop
 from strop.options.scaling import RankOptions
 from strop.ranks import ray_launch
 
+def work(ranks, is_restart):
+    seen = ranks.gather((os.environ["CUDA_VISIBLE_DEVICES"], ranks.local_rank))
+    print(seen) if ranks.is_first else os.kill(os.getpid(), 9)
+
 def run():
-    work = lambda ranks, _: ranks.gather((os.environ["CUDA_VISIBLE_DEVICES"], ranks.local_rank))
-    options = RankOptions(nproc=2, ray_address={cluster.address!r})
-    print(ray_launch.run_on_ray(work, options, "auto", pathlib.Path("out")))
+    options = RankOptions(nproc=2, ray_address={cluster.address!r}, ray_max_failures=0)
+    try:
+        ray_launch.run_on_ray(work, options, "auto", pathlib.Path("out"))
+    except strop.StropError as error:
+        print(error)
 
 run()
 ray.init({cluster.address!r})
@@ -249,6 +256,9 @@ ray_launch.PATIENCE = 3
 run()
 """
     out, err = cluster.start([sys.executable, "-c", script]).communicate()
-    assert out == "[('0,1', 0), ('0,1', 1)]\n", err
-    assert "in 3 seconds. They need 2 free GPUs" in err
+    assert out.count("\n") == 3, (out, err)
+    seen, died, waited = out.splitlines()
+    assert seen == "[('0,1', 0), ('0,1', 1)]"
+    assert "ray_max_failures is 0" in died and died.endswith("was killed, perhaps for memory.")
+    assert "in 3 seconds. They need 2 free GPUs" in waited
     cluster.replace_node()
