@@ -125,7 +125,7 @@ class LocalEngine(Engine):
             if_it_fails.callback(discard(self._weights_on_device()))
             context = self.renderer.context_length
             if_it_fails.callback(setattr, self.renderer, "context_length", context)
-            self.renderer.context_length += self.model.virtual_tokens * self.model._is_shortened
+            self.renderer.context_length += self.model.context_taken
             model = load(self.renderer, EngineOptions.model_construct(**own))
             self._require_runnable(model)
             model = model.in_int8() if self.options.int8_weights else model

@@ -50,9 +50,8 @@ class Model:
         self.virtual_tokens = self.prefix.length if self.prefix else 0
         # Learned positions end where the context does, and a prefix takes the first of them.
         has_rope = getattr(self.network.config.get_text_config(), "rope_parameters", None)
-        self._is_shortened = bool(self.prefix) and not has_rope
-        if self._is_shortened:
-            self.renderer.context_length -= self.virtual_tokens
+        self.context_taken = 0 if has_rope else self.virtual_tokens
+        self.renderer.context_length -= self.context_taken
         self._noise: NoisyPass | None = None
 
     def in_int8(self) -> "Model":
@@ -83,7 +82,7 @@ class Model:
         end: shared prefixes get their backward pass once all their branches have had theirs.
         """
         lengths, room = [len(sample.token_ids) for sample in samples], self.renderer.context_length
-        if self._is_shortened and max(lengths, default=0) > room:
+        if self.context_taken and max(lengths, default=0) > room:
             raise StropError(f"The prefix leaves room for {room} tokens. Set max_length to that.")
         if self._noise and samples:
             self._noise = self._noise._replace(length=sum(lengths) / len(lengths))

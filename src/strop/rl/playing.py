@@ -1,10 +1,11 @@
 """Plays episodes of several turns. Each goes on as soon as its own tools have answered."""
 
-import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 
+from strop.background import finished, in_background
 from strop.data.conversation import Conversation, Message
 from strop.data.renderer import Renderer
 from strop.data.templates.calls import read_answer
@@ -76,36 +77,26 @@ class Player:
         return completion.finish_reason != "length"
 
     def _ask(self, play: _Play) -> Future[Reply]:
-        reply = Future[Reply]()
         message, text = {"role": "assistant", "content": play.episode.text}, play.episode.text
+        refusal: list[Message] = []
         try:
             if self.world.tools or play.conversation.tools:
                 message = read_answer(text, play.conversation.tools or ())
         except StropError as error:
             if self.world.tools:
-                reply.set_result(
-                    ([{"role": "tool", "name": "", "content": f"Error: {error}"}], None)
-                )
+                refusal = [{"role": "tool", "name": "", "content": f"Error: {error}"}]
         play.episode.add_messages([message])
         play.deadline = time.monotonic() + self.options.tool_timeout
-        if not reply.done():
-            # A daemon, so that a tool which never returns can't keep the program from ending.
-            threading.Thread(target=self._answer, args=(play, message, reply), daemon=True).start()
-        return reply
+        if refusal:
+            return finished((refusal, None))
+        return in_background(partial(self._answer, play, message))
 
-    def _answer(self, play: _Play, message: Message, reply: Future[Reply]) -> None:
-        try:
-            if self.world.tools and "tool_calls" in message:
-                reply.set_result(
-                    ([self.world.run_call(call) for call in message["tool_calls"]], None)
-                )
-                return
-            if play.environment is None:
-                play.environment = self.world.new_environment(play.conversation)
-            has_one = play.environment is not None
-            reply.set_result(take_step(play.environment, message) if has_one else ([], None))  # type: ignore[arg-type]
-        except BaseException as error:
-            reply.set_exception(error)
+    def _answer(self, play: _Play, message: Message) -> Reply:
+        if self.world.tools and "tool_calls" in message:
+            return [self.world.run_call(call) for call in message["tool_calls"]], None
+        if play.environment is None:
+            play.environment = self.world.new_environment(play.conversation)
+        return ([], None) if play.environment is None else take_step(play.environment, message)
 
     def _next_request(self, play: _Play, reply: Future[Reply]) -> Request | None:
         episode, place, renderer = play.episode, play.conversation.place, self.engine.renderer
@@ -125,7 +116,7 @@ class Player:
             return None
         episode.add_messages(messages)
         # Episodes with equal pasts must still draw their own numbers.
-        seed = int(play.sequence.random.integers(2**62))
+        seed = int(play.sequence.random.spawn(1)[0].integers(2**62))
         return Request(ids, play.request.options.model_copy(update={"n": 1, "seed": seed}))
 
     def _received(self, play: _Play, reply: Future[Reply]) -> Reply:

@@ -88,10 +88,10 @@ class Collector:
         return self.finish(self.start(examples, options))
 
     def start(
-        self, examples: list[Example], options: SamplingOptions, in_background: bool = False
+        self, examples: list[Example], options: SamplingOptions, ahead: bool = False
     ) -> Drawing:
         started, (rows, requests) = time.perf_counter(), prompts_of(examples, options)
-        played = self.sampler.start(rows, requests, in_background)
+        played = self.sampler.start(rows, requests, ahead)
         return Drawing(rows, requests, played, time.perf_counter() - started)
 
     def finish(self, drawing: Drawing) -> Generation:

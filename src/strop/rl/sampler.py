@@ -1,6 +1,5 @@
 """Plays episodes with the policy's current weights, on whichever ranks have an engine."""
 
-import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -10,6 +9,7 @@ from functools import partial
 
 from torch import Tensor
 
+from strop.background import finished, in_background
 from strop.data.conversation import Conversation
 from strop.engine import Completion, Engine, Request
 from strop.engine.local import LocalEngine
@@ -56,19 +56,18 @@ class Sampler:
             self.engine.close()
 
     def start(
-        self, rows: list[Conversation], requests: list[Request], in_background: bool = False
+        self, rows: list[Conversation], requests: list[Request], ahead: bool = False
     ) -> Future[Played]:
         wait(self._running)  # weights never change under a generation
-        future, update = Future[Played](), self._due_update()
-        play = partial(self._play, rows, requests)
+        update, play = self._due_update(), partial(self._play, rows, requests)
+        own: Played = {}
         with self._room():
             self.ranks.each(partial(self._load, update))
-            if in_background:
-                self._running = [future]
-                threading.Thread(target=_fulfil, args=(future, play), daemon=True).start()
-            else:
-                self.ranks.each(lambda: future.set_result(play()))
-        return future
+            if ahead:
+                self._running = [in_background(play)]
+                return self._running[0]
+            self.ranks.each(lambda: own.update(play()))
+        return finished(own)
 
     def finish(self, future: Future[Played]) -> list[list[Episode]]:
         """Every rank gets all the groups."""
@@ -135,13 +134,6 @@ class Sampler:
         costs = [len(ids) + writing * len(numbers) for ids, numbers in equal.items()]
         parts, families = balance(costs, self.ranks.size // self._span), list(equal.values())
         return sorted(n for index in parts[self.ranks.rank // self._span] for n in families[index])
-
-
-def _fulfil(future: Future[Played], play: Callable[[], Played]) -> None:
-    try:
-        future.set_result(play())
-    except BaseException as error:
-        future.set_exception(error)
 
 
 def _one_turn(completion: Completion) -> Episode:

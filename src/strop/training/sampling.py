@@ -57,5 +57,7 @@ def _engine(model: Model, options: TrainOptions, source: Source) -> Engine:
     if not model.shards:
         return engine_for(model, options)
     frozen = EngineOptions(**{name: getattr(options, name) for name in EngineOptions.model_fields})
-    gathered = load_model(replace(source, adapter=None), copy(model.renderer), frozen)
+    renderer = copy(model.renderer)
+    renderer.context_length += model.context_taken  # the prefix takes it again when it arrives
+    gathered = load_model(replace(source, adapter=None), renderer, frozen)
     return engine_for(gathered, frozen)

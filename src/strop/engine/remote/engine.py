@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import numpy as np
 from transformers import AutoConfig
 
 from strop.data.renderer import Renderer
@@ -156,7 +155,6 @@ def _extend(sequence: Sequence, sample: dict[str, Any]) -> None:
             return
         if sample["top_logprobs"]:
             sequence.top_logprobs.append([(t, p) for t, p in sample["top_logprobs"][place]])
-        sequence.random.random(dtype=np.float32)  # as a local draw does: later turns' seeds follow
         sequence.append(tokens[place], sample["logprobs"][place], sample["kept"][place], version)
     if sequence.completion or not sample["finish_reason"]:
         return

@@ -1,8 +1,6 @@
 """Sends an update, by the transport that suits both sides."""
 
 import secrets
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from strop.background import in_background
 from strop.console import say
 from strop.engine.remote.buckets import Entries, encode
 from strop.engine.remote.link import Link, LostError
@@ -94,7 +93,8 @@ class Sender:
                 staged = bucket.to(self._device)
                 reply = post({"size": len(bucket), "handle": share(staged)})
             elif self._group:
-                sending = _beside(partial(self._group.broadcast, bucket))
+                # A collective can't be interrupted, so the request is what watches the server.
+                sending = in_background(partial(self._group.broadcast, bucket))
                 reply = post({"size": len(bucket)})
                 self._result(sending)
         if reply.get("weights") != copy.name:
@@ -106,7 +106,7 @@ class Sender:
         device = self._device if backend == "nccl" else torch.device("cpu")
         # The request beside it must time out first: NCCL's own timeout ends the process.
         place = rendezvous, link.own_address, 0, self._ranks, device, link.timeout + 60
-        joining = _beside(partial(Group, *place))
+        joining = in_background(partial(Group, *place))
         link.call("/group/join", own | {"backend": backend})
         return self._result(joining)
 
@@ -115,17 +115,3 @@ class Sender:
             return future.result(max(self._link.patience, 0))
         except (TransportError, TimeoutError) as error:
             raise LostError(str(error) or "The process group hangs.", "transport") from None
-
-
-def _beside(work: Callable[[], Result]) -> Future[Result]:
-    """A collective can't be interrupted, so the caller watches the server through a request."""
-    future = Future[Result]()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="strop-broadcast", daemon=True).start()
-    return future

@@ -5,18 +5,16 @@ import signal
 import socket
 from contextlib import suppress
 
-import uvicorn
-
 from strop.console import say
 from strop.options.rollout import BUCKET_BYTES, RolloutServerOptions
-from strop.server.address import BACKLOG, api_key, listen, url_of
+from strop.server.address import api_key, listen, url_of
 from strop.server.guard import Guard
+from strop.server.http import http_server
 from strop.server.rollout.app import BUCKET_PATH, build_app
 from strop.server.rollout.replicas import Replicas
 
 __all__ = ["serve_rollouts"]
 
-PATIENCE = 3  # seconds for the last replies to be sent
 # A trainer whose machine has vanished loses its claim after about a minute.
 KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
@@ -45,17 +43,7 @@ async def _serve(
     say(f"Loading {options.model}, to serve rollouts at {url}")
     replicas.start()
     app = Guard(build_app(replicas), options, key, binary={BUCKET_PATH: BUCKET_BYTES + 2**10})
-    config = uvicorn.Config(
-        app,
-        ws="none",
-        lifespan="off",
-        proxy_headers=False,
-        access_log=False,
-        log_level="warning",
-        backlog=BACKLOG,
-        timeout_graceful_shutdown=PATIENCE,
-    )
-    server = uvicorn.Server(config)
+    server = http_server(app)
     serving = asyncio.ensure_future(server.serve([listener.dup()]))
     is_announced = False
     try:

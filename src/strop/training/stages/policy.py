@@ -2,13 +2,13 @@
 
 import json
 from abc import abstractmethod
-from concurrent.futures import Future
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from strop.background import finished
 from strop.data.dataset import Example
 from strop.data.sample import Sample
 from strop.data.storing import pack_samples, unpack_samples
@@ -20,7 +20,6 @@ from strop.options.sampling import DistributionOptions
 from strop.rl.advantages import differs, generalized_advantages, group_advantages, whitened
 from strop.rl.episode import Episode
 from strop.rl.rollouts import Drawing, Rollout, Rollouts, prompts_of
-from strop.rl.sampler import Played
 from strop.training.stages.base import BaseStage, Batch, State
 
 KL_GAIN = 0.1  # how fast PPO's beta follows the error, which is clipped to 20%
@@ -86,7 +85,7 @@ class _PolicyStage(BaseStage):
             self.options.async_generate
             and progress.global_step + self.steps_each < progress.max_steps
         ):
-            self.ahead = self.collect.start(*self._upcoming(), in_background=True)
+            self.ahead = self.collect.start(*self._upcoming(), ahead=True)
         rollouts = generation.scored_by(self.collect.scorer)
         return rollouts.groups, rollouts
 
@@ -127,9 +126,8 @@ class _PolicyStage(BaseStage):
         )
         self.sampled_at = facts["sampled_at"]
         if (ahead := arrays.pop("ahead", None)) is not None:
-            played = Future[Played]()
             groups = json.loads(ahead.tobytes()).items()
-            played.set_result({int(n): [Episode(**e) for e in group] for n, group in groups})
+            played = finished({int(n): [Episode(**e) for e in group] for n, group in groups})
             self.ahead = Drawing(*prompts_of(*self._upcoming()), played)
         samples = iter(unpack_samples(arrays, sampling_of(self.options)))
         self.parts = [[next(samples) for _ in range(size)] for size in facts["part_sizes"]]
