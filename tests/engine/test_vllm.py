@@ -79,7 +79,7 @@ def running(command, folder, **options):
         family = psutil.Process(process.pid).children(recursive=True)
         sockets = [one for member in family for one in member.net_connections()]
         assert {one.laddr.ip for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}
-        files = Path(next(word for word in family[0].cmdline() if "strop-vllm-" in word))
+        (files,) = {Path(w) for member in family for w in member.cmdline() if "strop-vllm-" in w}
         assert files.is_dir()
     finally:
         process.kill()

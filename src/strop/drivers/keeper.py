@@ -34,6 +34,8 @@ def keep(parent: int, folder: str, command: list[str]) -> None:
         with suppress(psutil.Error):
             process.kill()
     child.wait()
+    while os.getppid() == parent and not is_told.wait(0.5):  # Strop may still read the log there
+        pass
     if os.getppid() != parent:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -21,6 +21,7 @@ _INTERLEAVING = {"interleave_under": "first_exhausted", "interleave_over": "all_
 def combine(settings: Settings, tool: Tool | None) -> None:
     _losses(settings)
     _sharding(settings)
+    _ranks(settings, tool)
     _batch_size(settings, tool)
     _truncation(settings, tool)
     _thinking(settings)
@@ -81,10 +82,9 @@ def _sharding(settings: Settings) -> None:
             settings.setdefault("fsdp", settings.pop(name).giving(True))
 
 
-def _rank_count(settings: Settings, tool: Tool | None) -> int:
+def _ranks(settings: Settings, tool: Tool | None) -> None:
     if tool and (started := os.environ.get("NPROC_PER_NODE")):  # how both tools start ranks
         settings.setdefault("nproc", Setting(started, "NPROC_PER_NODE", Level.DEFAULT))
-    return launched_size() or (count(settings["nproc"]) if "nproc" in settings else 1)
 
 
 def _batch_size(settings: Settings, tool: Tool | None) -> None:
@@ -93,7 +93,6 @@ def _batch_size(settings: Settings, tool: Tool | None) -> None:
     parts = [part for part in (per_device, accumulation) if part]
     level = max((part.level for part in parts), default=Level.DEFAULT)
     given, grpo = settings.get("batch_size"), settings.value("stage") == "grpo"
-    ranks = _rank_count(settings, tool)
     if (given and given.level > level) or (not parts and (grpo or not tool)):
         return
     if per_device:
@@ -107,7 +106,7 @@ def _batch_size(settings: Settings, tool: Tool | None) -> None:
             "gradient_accumulation_steps multiplies per_device_train_batch_size. Give both, or "
             "only batch_size, which is all the rows of an optimizer step."
         )
-    rows *= ranks
+    rows *= launched_size() or (count(settings["nproc"]) if "nproc" in settings else 1)
     if accumulation:
         rows *= count(accumulation)
     elif tool and not grpo:
