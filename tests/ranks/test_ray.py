@@ -27,13 +27,13 @@ PAIRS = [{"prompt": f"Q{i}", "chosen": "good" * i, "rejected": f"bad {i}"} for i
 COMMON = {"batch_size": 3, "max_steps": 4, "dtype": "float32"}
 COMMON |= {"learning_rate": 3e-3, "adam_epsilon": 1e-4}
 RL = {"stage": "grpo", "max_completion_length": 6, "num_generations": 3}
-# At the steps in HOLD_AT, the second rank writes down its process and waits for that file to go.
+# At the steps in STROP_HOLD_AT, the first rank notes its process and waits until that is erased.
 REWARDS = """
 import os, pathlib, time, torch
 
 def checksum(completions, trainer_state):
     step, seen = trainer_state.global_step, pathlib.Path(f"seen-{trainer_state.global_step}")
-    if str(step) in os.environ.get("STROP_HOLD_AT", "") and torch.distributed.get_rank() == 1:
+    if str(step) in os.environ.get("STROP_HOLD_AT", "") and torch.distributed.get_rank() == 0:
         if not seen.exists():
             seen.write_text(str(os.getpid()))
             while seen.read_text():
@@ -63,7 +63,7 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture
 def grpo(llama):
     paths = {"dataset": "rows.jsonl", "reward_funcs": "rewards.py:checksum", "output_dir": "run"}
-    return COMMON | RL | paths | {"model": str(llama), "tuner_type": "full"}
+    return COMMON | RL | paths | {"model": str(llama), "tuner_type": "full", "reward_timeout": 600}
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def start(cluster):
 
 
 def held(job, step):
-    """The second rank's process, once it waits at that step."""
+    """The first rank's process, once it waits at that step."""
     seen = Path(f"seen-{step}")
     until(lambda: job.poll() is not None or (seen.exists() and seen.read_text()))
     assert job.poll() is None, job.communicate()
@@ -181,8 +181,8 @@ def test_a_signal_stops_with_a_checkpoint_and_a_killed_driver_leaves_no_rank(sta
     job.send_signal(signal.SIGINT)
     assert any("Stopping after this step" in line for line in job.stderr)
     Path("seen-1").write_text("")
-    assert "Step 2 is saved" in job.communicate()[1]
-    assert job.returncode == 128 + signal.SIGINT
+    assert "Step 2 is saved" in job.stderr.read()
+    assert job.wait() == 128 + signal.SIGINT
     assert (Run(Path("run")).status["state"], saved_steps(Path("run"))) == ("stopped", [2])
 
     job = start({"resume": True, "output_dir": "run"}, STROP_HOLD_AT="3")
