@@ -102,6 +102,8 @@ def test_no_rank_outlives_the_command(llama, tmp_path, number):
             until(lambda: steps_done(folder) > 1)
             ranks = psutil.Process(process.pid).children(recursive=True)
             addresses = {c.laddr.ip for rank in ranks for c in rank.net_connections()}
+            for rank in ranks if number == signal.SIGTERM else ():  # as a scheduler does
+                rank.terminate()
         finally:
             process.send_signal(number)
         said = process.communicate()[1]

@@ -113,7 +113,7 @@ def test_requests_join_those_that_run(llama, server):
 
 @pytest.mark.parametrize(
     ("tuner", "transport"),
-    [("lora", "auto"), ("full", "http"), ("full", "broadcast"), ("prefix", "broadcast")],
+    [("lora", "http"), ("full", "http"), ("full", "broadcast"), ("prefix", "broadcast")],
 )
 def test_it_follows_updates(llama, server, tuner, transport):
     model, local = tuned(llama, tuner)

@@ -112,15 +112,13 @@ def test_buckets_keep_every_bit(size, monkeypatch):
 
 def test_the_transport_suits_the_devices(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    for mine, theirs, near, auto, broadcast in (
-        ("a", ["b", "c"], True, "nccl", "nccl"),
-        ("a", ["b", "c"], False, "http", "nccl"),
-        ("a", ["b", "a"], True, "http", "gloo"),
-        ("a", [None], True, "http", "gloo"),
-        (None, ["b"], True, "http", "gloo"),
+    for mine, theirs, backend in (
+        ("a", ["b", "c"], "nccl"),
+        ("a", ["b", "a"], "gloo"),
+        ("a", [None], "gloo"),
+        (None, ["b"], "gloo"),
     ):
-        found = [choose_transport(name, mine, theirs, near) for name in ("auto", "broadcast")]
-        assert found == [auto, broadcast]
+        assert choose_transport("broadcast", mine, theirs, True) == backend
     assert choose_transport("ipc", "a", ["a"], True) == "ipc"
     with pytest.raises(StropError, match="one machine"):
         choose_transport("ipc", "a", ["b"], False)

@@ -8,10 +8,12 @@ import sys
 import time
 
 import pytest
+import torch
 
 import strop
 from strop.cli import main
 from strop.errors import Stopped
+from strop.kernels.layouts import PAGE
 from strop.model.weights import TrainableWeights
 from strop.runs.folder import Run
 from strop.runs.resuming import parse_training
@@ -142,7 +144,10 @@ def test_only_a_true_resume_reads_the_folders_config(tmp_path, yes, no):
         parse_training({"output_dir": tmp_path, "resume": no}, None)
 
 
-@pytest.mark.parametrize(("signals", "saved"), [([signal.SIGINT], 5), ([signal.SIGTERM] * 2, 3)])
+@pytest.mark.parametrize(
+    ("signals", "saved"),
+    [([signal.SIGINT], 5), ([signal.SIGTERM] * 2, 5), ([signal.SIGINT] * 2, 3)],
+)
 def test_a_signal_saves_the_step(llama, tmp_path, monkeypatch, signals, saved):
     options = options_for(llama, tmp_path / "stopped")
     with monkeypatch.context() as patch, pytest.raises(Stopped):
@@ -274,3 +279,29 @@ def test_half_swapped_weights_are_never_saved(llama, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         strop.train(**options_for(llama, tmp_path, "kto"))
     assert not (tmp_path / "checkpoints").exists()
+
+
+def test_weights_that_are_half_moved_back_are_not_saved(llama, tmp_path, monkeypatch):
+    resize, calls = torch.UntypedStorage.resize_, iter(range(10**6))
+
+    def failing(storage, size):
+        if size and next(calls) == 100:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return resize(storage, size)
+
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", failing)
+    options = options_for(llama, tmp_path, "grpo", offload_optimizer=True, save_steps=100)
+    with pytest.raises(strop.StropError, match=r"out of memory\. Lower micro_batch_tokens"):
+        strop.train(**options)
+    assert Run(tmp_path).metrics and not (tmp_path / "checkpoints").exists()
+
+
+def test_the_recorded_cache_leaves_room_for_the_optimizer(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("strop.engine.builtin.free_memory", lambda _: 2_000_000)
+    sizes = {}
+    for offloads in False, True:
+        settings = {"tuner_type": "full", "max_steps": 1, "offload_optimizer": offloads}
+        run = strop.train(**options_for(llama, tmp_path / str(offloads), "grpo", **settings))
+        sizes[offloads] = run.config["kv_cache_tokens"]
+    moments, without_reference = 8 * 78_400, 2_000_000 - 4 * 78_400
+    assert sizes[False] == pytest.approx(sizes[True] * (1 - moments / without_reference), abs=PAGE)

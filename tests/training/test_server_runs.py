@@ -71,11 +71,11 @@ EPISODES = {"environment": Quiz, "stop": list("aeiou01234"), "max_completion_len
 @pytest.mark.parametrize(
     ("options", "transport"),
     [
-        ({"tuner_type": "lora"}, "auto"),
+        ({"tuner_type": "lora"}, "http"),
         ({"tuner_type": "full"}, "http"),
         ({"tuner_type": "full"}, "broadcast"),
-        ({"stage": "ppo"}, "auto"),
-        (EPISODES, "auto"),
+        ({"stage": "ppo"}, "http"),
+        (EPISODES, "http"),
     ],
     ids=["lora", "full-http", "full-broadcast", "ppo", "episodes"],
 )

@@ -66,6 +66,10 @@ class BuiltinEngine(LocalEngine):
         self._release_cache()
         self.wake()
 
+    def cache_tokens(self, to_come: int) -> int:
+        """The size that the cache may have, once these further bytes are in use."""
+        return self._cache_pages(to_come) * PAGE
+
     def _require_runnable(self, model: Model) -> None:
         if not model.decoder.uses_attend:
             raise StropError("The built-in engine can't run this. Use infer_backend transformers.")
@@ -96,18 +100,18 @@ class BuiltinEngine(LocalEngine):
             self.scheduler.restart(pages)
             self._version = self.model.weights.version.number
 
-    def _cache_pages(self) -> int:
+    def _cache_pages(self, to_come: int = 0) -> int:
         if self.options.kv_cache_tokens:
             return pages_for(self.options.kv_cache_tokens)
         longest = self.renderer.context_length + self.model.virtual_tokens
         ever_needed = self.options.max_batch_size * pages_for(longest)
         page_bytes = sum(runner.page_bytes for runner in self._runners)
-        return max(1, min(int(self._cache_bytes()) // page_bytes, ever_needed, 2**17))
+        return max(1, min(int(self._cache_bytes(to_come)) // page_bytes, ever_needed, 2**17))
 
-    def _cache_bytes(self) -> float:
+    def _cache_bytes(self, to_come: int) -> float:
         device, share = self.model.device, self._memory_share
         if share is None:
-            return free_memory(device) * CACHE_SHARE[device.type] / self._sharers
+            return (free_memory(device) - to_come) * CACHE_SHARE[device.type] / self._sharers
         is_cuda = device.type == "cuda"
         total = torch.cuda.mem_get_info(device)[1] if is_cuda else psutil.virtual_memory().total
         weights = sum(parameter.nbytes for parameter in self.model.network.parameters())

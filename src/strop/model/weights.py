@@ -1,13 +1,14 @@
 """The trainable weights, in fp32 whatever the model computes in."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from strop.model.offloading import offloaded
 from strop.model.projection import WeightVersion
 from strop.ranks import ALONE, Ranks
 
@@ -34,7 +35,7 @@ class TrainableWeights:
     ) -> None:
         """`originals` are the fp32 values of parameters that have been cast down."""
         self.version, self.ranks = version, ranks
-        self.is_swapped = False  # it stays true if an exchange was interrupted
+        self.is_displaced = False  # swapped or offloaded. It stays true if a move was cut short.
         self.unlearnt: list[UnlearntRows] = []
         self.snapshots: list[list[Tensor]] = []
         trained = {n: p for n, p in network.named_parameters() if p.requires_grad}
@@ -94,13 +95,24 @@ class TrainableWeights:
     @contextmanager
     def swapped(self, snapshot: list[Tensor]) -> Iterator[None]:
         """Inside, the model is the one that the snapshot was taken of."""
-        self.is_swapped = True
+        self.is_displaced = True
         self._exchange(snapshot)
         try:
             yield
         finally:
             self._exchange(snapshot)
-            self.is_swapped = False
+            self.is_displaced = False
+
+    @contextmanager
+    def offloaded(self, tensors: list[Tensor]) -> Iterator[None]:
+        """For tensors that a checkpoint may read."""
+        self.is_displaced, moved = bool(tensors), ExitStack()
+        moved.enter_context(offloaded(tensors))
+        try:
+            yield
+        finally:
+            moved.close()
+            self.is_displaced = False
 
     @torch.no_grad()
     def _exchange(self, snapshot: list[Tensor]) -> None:

@@ -47,7 +47,7 @@ class SamplerOptions(Options):
     """The port of `strop rollout`."""
     vllm_server_timeout: Annotated[PositiveFloat, RL] = 240.0
     """The seconds for which the server may be out of reach, before the run saves and stops."""
-    weight_transport: Annotated[Literal["auto", "http", "broadcast", "ipc"], RL] = "auto"
+    weight_transport: Annotated[Literal["http", "broadcast", "ipc"], RL] = "http"
     """How weights reach the server: in requests, by a process group, or by CUDA IPC on one host."""
     async_generate: Annotated[bool, RL] = False
     """The server samples the next generation while this one is trained on."""

@@ -6,7 +6,6 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from strop.errors import StropError, first_line
@@ -15,12 +14,26 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 T = TypeVar("T")
+Error = TypeVar("Error", bound=BaseException)
 BUCKET_BYTES = 2**26
-PATIENCE = timedelta(seconds=20)  # for the others, after a failure
 
 
 class RankLostError(StropError):
     """Not a cause: the rank that stopped has its own."""
+
+    @staticmethod
+    def after(error: RuntimeError) -> RankLostError:
+        return RankLostError(f"Another rank has stopped: {first_line(error):.300}")
+
+
+def agreed(error: Error) -> Error:
+    """Marks an error that all ranks raise at the same point, so that collectives stay safe."""
+    vars(error)["is_agreed"] = True
+    return error
+
+
+def is_agreed(error: BaseException) -> bool:
+    return "is_agreed" in vars(error)
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,6 @@ class Ranks:
     size: int = 1
     local_rank: int = 0  # on its host
     local_size: int = 1
-    side_group: Any = None  # stays usable when ranks have left the main one's order
 
     @property
     def is_first(self) -> bool:
@@ -57,7 +69,7 @@ class Ranks:
         results = []
         for found in self.gather(outcome):
             if isinstance(found, StropError):
-                raise found
+                raise agreed(found)
             results.append(found)
         return results
 
@@ -86,18 +98,6 @@ class Ranks:
                 dist.all_reduce(flat)
             for tensor, total in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                 tensor.view(-1).copy_(total)
-
-    def all_arrive(self) -> bool:
-        """After a failure: whether the others get here too, so that collectives are safe again."""
-        if self.size == 1:
-            return True
-        import torch.distributed as dist
-
-        try:
-            dist.monitored_barrier(self.side_group, PATIENCE)
-        except RuntimeError:
-            return False
-        return True
 
 
 ALONE = Ranks()
@@ -132,4 +132,4 @@ def _reaching_others() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RankLostError(f"Another rank has stopped: {first_line(error):.300}") from None
+        raise RankLostError.after(error) from None

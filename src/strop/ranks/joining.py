@@ -2,22 +2,18 @@
 
 import atexit
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from strop.console import muted
 from strop.errors import StropError
-from strop.ranks.group import Ranks
-
-# A process that the job starts, such as vLLM's, would take itself for a rank if it saw these.
-_LAUNCH = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+from strop.ranks.group import Ranks, is_agreed
+from strop.ranks.variables import LAUNCHER, LOOPBACK
 
 
 class Seat(NamedTuple):
@@ -30,9 +26,11 @@ class Seat(NamedTuple):
 
     @staticmethod
     def from_launcher() -> "Seat":
-        rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
-        local_rank = int(os.environ.get("LOCAL_RANK", rank))
-        return Seat(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+        if missing := [name for name in names if name not in os.environ]:
+            raise StropError(f"The launcher has set RANK, and must also set {missing[0]}.")
+        rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
+        return Seat(rank, size, local_rank, local_size)
 
 
 @contextmanager
@@ -41,10 +39,14 @@ def joined(seat: Seat, device: str, timeout: float) -> Iterator[Ranks]:
     if not dist.is_initialized():
         gpu = take_gpu(seat.local_rank, seat.local_size, device)
         _start_group(seat, gpu is not None, timedelta(seconds=timeout))
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_LAUNCH)}
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if LAUNCHER.fullmatch(name)}
     try:
         with muted(seat.rank > 0):
-            yield Ranks(*seat[:4], _side_group())
+            yield Ranks(*seat[:4])
+    except BaseException as error:
+        if not is_agreed(error):  # NCCL would wait for ranks that are waiting for this one
+            atexit.unregister(_leave)
+        raise
     finally:
         os.environ.update(hidden)
 
@@ -70,8 +72,7 @@ def take_gpu(local_rank: int, local_size: int, device: str, width: int = 1) -> i
 
 def _start_group(seat: Seat, has_gpu: bool, timeout: timedelta) -> None:
     if seat.local_size == seat.size:
-        for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+        os.environ.update(LOOPBACK | os.environ)
     backend = "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
     if isinstance(seat.meeting, str):
         dist.init_process_group(backend, seat.meeting, timeout, seat.size, seat.rank)
@@ -81,9 +82,9 @@ def _start_group(seat: Seat, has_gpu: bool, timeout: timedelta) -> None:
             *seat.meeting, seat.size, serves, timeout, master_listen_fd=seat.listener
         )
         dist.init_process_group(backend, None, timeout, seat.size, seat.rank, store)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave)
 
 
-@cache
-def _side_group() -> Any:
-    return dist.new_group(backend="gloo")
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -3,9 +3,7 @@
 import atexit
 import os
 import signal
-import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -16,6 +14,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from strop.background import in_background
 from strop.errors import Stopped, StropError, first_line
 from strop.ranks.ray_launch import Plan
 from strop.ranks.ray_worker import PAUSE, Board, Plain, Worker
@@ -49,7 +48,7 @@ class Driver:
     def _connect(self) -> None:
         address = self._options.ray_address
         try:
-            _in_thread(partial(ray.init, address, log_to_driver=False)).result(CONNECTING)
+            in_background(partial(ray.init, address, log_to_driver=False)).result(CONNECTING)
         except Exception as error:
             reason = "it does not answer" if isinstance(error, TimeoutError) else first_line(error)
             raise StropError(
@@ -69,7 +68,7 @@ class Driver:
             scaling_config=ScalingConfig(num_workers=options.nproc, use_gpu=unit == "GPU"),
             run_config=RunConfig(name="strop", storage_path=storage, failure_config=failures),
         )
-        fitting = _in_thread(trainer.fit)  # on the main thread, it would abort at Ctrl-C
+        fitting = in_background(trainer.fit)  # on the main thread, it would abort at Ctrl-C
         outcomes = self._watch(board, fitting, unit)
         error, failure = cause(outcomes.values()), fitting.exception()
         if not failure:
@@ -124,19 +123,6 @@ class Driver:
         with suppress(OSError):  # a closed terminal must not end the run
             while written:
                 written = written[os.write(self._terminal[stream], written) :]
-
-
-def _in_thread(work: Callable[[], Any]) -> Future[Any]:
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def _gist(error: BaseException) -> str:

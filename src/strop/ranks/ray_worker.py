@@ -20,7 +20,8 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 from strop.errors import Stopped, StropError
 from strop.ranks.group import RankLostError
 from strop.ranks.ray_launch import Plan
-from strop.ranks.spawning import GRACE, Child, DiedError, as_rank, cause, thread_share
+from strop.ranks.spawning import GRACE, Child, DiedError, as_rank, cause
+from strop.ranks.variables import thread_share
 
 PAUSE = 0.2  # seconds between two looks at the board
 Output = list[tuple[int, bytes]]  # 0 is stdout, and 1 stderr
@@ -85,7 +86,10 @@ class Worker:
             self._attempt, meeting = broadcast_from_rank_zero(call)
             if not self._all_can_start():
                 return
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="strop-ranks-"))
+            # Beside Ray's own logs, since a worker that is killed leaves it behind.
+            session = (runtime := ray.get_runtime_context()).get_session_name()
+            place = Path(runtime.get_temp_dir(), session)
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="strop-", dir=place))
             logs = [Path(folder, name) for name in ("stdout", "stderr")]
             out, err = (stack.enter_context(log.open("ab")) for log in logs)
             child = self._start(meeting, listener, folder, stdout=out, stderr=err)

@@ -19,6 +19,7 @@ import psutil
 
 from strop.errors import Stopped, StropError, first_line
 from strop.ranks.group import RankLostError, Ranks
+from strop.ranks.variables import thread_share
 
 T = TypeVar("T")
 Surroundings = tuple[list[str], str | None]
@@ -107,11 +108,6 @@ def check_rereadable(datasets: Iterable[object]) -> None:
     for path in (Path(name) for name in datasets if isinstance(name, str)):
         if path.is_fifo() or str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/self/")):
             raise StropError(f"Each rank reads the rows, so {path} must be a file and not a pipe.")
-
-
-def thread_share(count: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return {"OMP_NUM_THREADS": str(max(cores // count, 1))}
 
 
 def packed(work: Callable[..., Any]) -> bytes:

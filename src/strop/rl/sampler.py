@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,9 +12,7 @@ from torch import Tensor
 from strop.background import finished, in_background
 from strop.data.conversation import Conversation
 from strop.engine import Completion, Engine, Request
-from strop.engine.local import LocalEngine
 from strop.model import Model
-from strop.model.offloading import offloaded
 from strop.model.updates import WeightUpdate
 from strop.options import TrainOptions
 from strop.ranks import balance
@@ -32,7 +30,6 @@ class Sampler:
         """Of every `span` ranks, the first has an engine. It may read the model's own weights."""
         self.model, self.options, self.world, self.ranks = model, options, world, model.ranks
         self.engine: Engine | None = None
-        self.cache_pages = 0  # of Strop's own engine
         self.optimizer_state: Callable[[], list[Tensor]] = list
         self._span, self._shares_weights = span, shares_weights
         self._is_colocated = options.vllm_mode == "colocate" or not options.samples_answers
@@ -45,8 +42,6 @@ class Sampler:
             if self.ranks.rank % self._span == 0:
                 self.engine = make_engine()
                 self._player = Player(self.engine, self.world, self.options) if self.world else None
-            if isinstance(self.engine, LocalEngine):
-                self.cache_pages = self.engine.cache_use()[1]
 
         with self._room():
             self.ranks.each(start_engine)
@@ -58,7 +53,8 @@ class Sampler:
     def start(
         self, rows: list[Conversation], requests: list[Request], ahead: bool = False
     ) -> Future[Played]:
-        wait(self._running)  # weights never change under a generation
+        # Weights never change under a generation.
+        self.ranks.each(lambda: all(running.result() for running in self._running))
         update, play = self._due_update(), partial(self._play, rows, requests)
         own: Played = {}
         with self._room():
@@ -104,7 +100,7 @@ class Sampler:
         spare = self.optimizer_state() if self.options.offload_optimizer else []
         if self.options.offload_model:
             spare += self.model.memory(of_network=not self._shares_weights)
-        with offloaded(spare):
+        with self.model.weights.offloaded(spare):
             self.ranks.gather(None)  # an engine may use other ranks' devices too
             try:
                 yield

@@ -25,6 +25,7 @@ from strop.runs.source import Source, locate
 from strop.runs.trackers import Trackers
 from strop.training import sizing
 from strop.training.claiming import check_shared, claim_folder
+from strop.training.failures import explained
 from strop.training.loop import Loop
 from strop.training.optimizer import learning_rates
 from strop.training.record import portable_inputs, recorded_config, save_given_rows
@@ -75,7 +76,7 @@ class Assembly:
 
     def run(self, folder: Path, resumes: bool) -> None:
         writer = claim_folder(folder, resumes, self.options.overwrite_output_dir, self.ranks)
-        with writer, ExitStack() as self._closing:
+        with writer, explained(self.ranks), ExitStack() as self._closing:
             check_shared(writer, self.data.train.fingerprint, self.ranks)
             writer.update_status(date=self.date.isoformat())
             inputs = (
@@ -126,13 +127,13 @@ class Assembly:
 
     def _loop(self, model: Model, writer: RunWriter) -> Loop:
         options, collect, extra = self.options, None, None
+        if self.scorer and options.reward_model:  # before the engine sizes its cache
+            self.scorer.add("model", RewardModel(options.reward_model, options))
         if self.scorer or self.eval_scorer:
             sampler = self._closing.enter_context(sampling(model, options, self.world, self.source))
-            self.options = options = sizing.fit_to_cache(options, sampler.cache_pages)
+            self.options = options = sizing.fit_to_engine(options, sampler)
             collect = Collector(sampler, self.scorer) if self.scorer else None
             extra = Collector(sampler, self.eval_scorer) if self.eval_scorer else None
-        if self.scorer and options.reward_model:
-            self.scorer.add("model", RewardModel(options.reward_model, options))
         if self.scorer and self.world.factory:
             self.scorer.add("environment", lambda _, episodes: [e.reward or 0.0 for e in episodes])
         stage = STAGES[options.task](model, options, self.batches, collect)

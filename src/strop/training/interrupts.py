@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM let the step finish, so that it can be saved. A second one does not wait."""
+"""Ctrl-C and SIGTERM let the step finish, so that it can be saved. Ctrl-C again does not."""
 
 import os
 import signal
@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from strop.errors import Stopped
-from strop.ranks import Ranks
+from strop.ranks import Ranks, agreed
 
-_NOTICE = b"\nStopping after this step. Ask again to stop now, at the step before.\n"
+_NOTICE = b"\nStopping after this step. Press Ctrl-C to stop now, which may lose steps.\n"
 
 
 class Interrupts:
@@ -34,7 +34,7 @@ class Interrupts:
     def check(self) -> None:
         """All ranks stop if one was asked to."""
         if asked := max(self._ranks.gather(self._asked or 0)):
-            raise Stopped(asked)
+            raise agreed(Stopped(asked))
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
@@ -47,6 +47,8 @@ class Interrupts:
             self._waits = True
 
     def _handle(self, number: int, _: object) -> None:
+        if self._asked and number == signal.SIGTERM:  # a scheduler's and a launcher's are one
+            return
         if self._asked or not self._waits:
             raise Stopped(self._asked or number)
         self._asked = number

@@ -9,6 +9,7 @@ from typing import Any
 
 from strop.console import say
 from strop.errors import StropError
+from strop.ranks import agreed, is_agreed
 from strop.runs.checkpoints import checkpoint_name, prune, read_facts, saved_steps
 from strop.runs.folder import (
     COMPLETIONS,
@@ -87,9 +88,15 @@ class Loop:
                     self.interrupts.check()
                     self._take_step()
                     self._close_step()
-            except BaseException:
-                with suppress(OSError, StropError):  # the first error is the one to report
-                    self._save_for_resume()
+            except BaseException as error:
+                # The first error is the one to report.
+                with suppress(OSError, StropError):
+                    if is_agreed(error) or not self.model.shards:
+                        self._save_checkpoint()
+                    self._say_how_to_resume()
+                with suppress(StropError):
+                    if is_agreed(error):  # torchrun would end the first rank in its save
+                        self.ranks.gather(None)
                 raise
             if self.options.load_best_model_at_end and self.best.step:
                 self.ranks.gather(None)  # the first rank may still be writing that checkpoint
@@ -125,10 +132,11 @@ class Loop:
         self.trackers.log(self.step, metrics, held_out=False)
         self.display.show_step(metrics)
         if self.skipped >= min(MOST_SKIPPED_IN_A_ROW, len(self.rates)):
-            raise StropError(
+            message = (
                 f"The loss or gradient was not finite for {self.skipped} steps, up to step "
                 f"{self.step}. Try a lower learning_rate, or dtype float32."
             )
+            raise agreed(StropError(message))
         if self.skipped:
             say(f"Step {self.step} was not applied: its loss or gradient is not finite.")
 
@@ -211,17 +219,17 @@ class Loop:
 
     def _can_save(self) -> bool:
         """A whole model is the first rank's to save. A sharded one needs all, at the same step."""
-        is_ready = self.step > self._saved_step and not self.model.weights.is_swapped
+        is_ready = self.step > self._saved_step and not self.model.weights.is_displaced
         step = self.step if is_ready and self._settled else None
         if self.model.shards:
             return set(self.ranks.gather(step)) == {step} != {None}
         return step is not None and self.ranks.is_first
 
-    def _save_for_resume(self) -> None:
-        if not self.model.shards or self.ranks.all_arrive():
-            self._save_checkpoint()
+    def _say_how_to_resume(self) -> None:
         if steps := saved_steps(self.writer.path):
             command = f"strop train --resume --output_dir {shlex.quote(str(self.writer.path))}"
+            if self.ranks.size != self.options.nproc:
+                command = f"start the ranks as before, with -m {command}"
             say(f"Step {steps[-1]:,} is saved. To go on: {command}")
 
     def _save_final(self) -> None:

@@ -1,20 +1,23 @@
 """Fills in the options that were left to Strop. The run's config then records the choices."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from strop.data.dataset import Batches, Dataset
+from strop.engine import BuiltinEngine
 from strop.errors import StropError
 from strop.kernels.layouts import PAGE
 from strop.model import Model
 from strop.model.hardware import choose_device, free_memory
-from strop.options import TrainOptions
+from strop.options import EngineOptions, TrainOptions
 from strop.ranks import Ranks
+from strop.rl.sampler import Sampler
 from strop.runs.source import Source, loading
 
+Some = TypeVar("Some", bound=EngineOptions)
 WEIGHT_SHARE = (
     0.6  # of a device. Above it, the weights and what training keeps of them are sharded.
 )
@@ -49,7 +52,8 @@ def fit_to_ranks(options: TrainOptions, source: Source, ranks: Ranks) -> TrainOp
         config = AutoConfig.from_pretrained(source.base, **trust)
         count = AutoModelForCausalLM.from_config(config, **trust).num_parameters()
     each = 4 if options.dtype == "float32" else 2
-    each += 16 * (options.tuner_type == "full")  # a master, its gradient and two moments
+    if options.tuner_type == "full":  # a master, its gradient, two moments and any reference
+        each += 16 + each * bool(options.beta)
     free = free_memory(device) / (ranks.local_size if device.type == "cpu" else 1)
     return _with_defaults(options, {"fsdp": any(ranks.gather(count * each > WEIGHT_SHARE * free))})
 
@@ -71,12 +75,20 @@ def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOpt
     return _with_defaults(options, defaults).model_copy(update=facts)
 
 
-def fit_to_cache(options: TrainOptions, pages: int) -> TrainOptions:
-    """A cache of another size would batch a resumed run's sequences differently."""
-    return _with_defaults(options, {"kv_cache_tokens": pages * PAGE or None})
+def fit_to_engine(options: TrainOptions, sampler: Sampler) -> TrainOptions:
+    """The cache gets one size for good: another would batch a resumed run's sequences otherwise."""
+    if not isinstance(engine := sampler.engine, BuiltinEngine):
+        return options
+    each = 8 * (not options.offload_optimizer) + 4 * bool(options.beta)  # moments, a reference
+    to_come = each * sum(master.numel() for master in sampler.model.weights.masters.values())
+    if engine.model is not sampler.model:  # its weights are asleep
+        to_come += sum(parameter.nbytes for parameter in engine.model.network.parameters())
+    sizes = sampler.ranks.gather(engine.cache_use()[1] * PAGE or engine.cache_tokens(to_come))
+    engine.options = _with_defaults(engine.options, {"kv_cache_tokens": min(sizes)})
+    return _with_defaults(options, {"kv_cache_tokens": min(sizes)})
 
 
-def _with_defaults(options: TrainOptions, defaults: dict[str, Any]) -> TrainOptions:
+def _with_defaults(options: Some, defaults: dict[str, Any]) -> Some:
     unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
     return options.model_copy(update=unset)
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from strop.background import in_background
-from strop.console import say
 from strop.engine.remote.buckets import Entries, encode
 from strop.engine.remote.link import Link, LostError
 from strop.engine.remote.transports import Group, TransportError, gpu_of, share
@@ -35,14 +34,12 @@ def choose_transport(wanted: str, mine: str | None, theirs: list[str | None], ne
     """`mine` and `theirs` are GPUs, and `near` means over loopback."""
     is_apart = bool(mine) and all(theirs) and mine not in theirs  # NCCL takes one rank for a GPU
     has_nccl = is_apart and torch.distributed.is_nccl_available()
-    if wanted == "auto":  # no token guards a process group, so it must not face a network unasked
-        return "nccl" if has_nccl and near else "http"
     if wanted == "broadcast":
         return "nccl" if has_nccl else "gloo"
     if wanted == "ipc" and not (mine and all(theirs) and near):
         raise StropError(
             "weight_transport ipc needs the trainer and the server on GPUs of one machine, "
-            "connected over loopback. Use auto."
+            "connected over loopback. Use http."
         )
     return wanted
 
@@ -66,11 +63,8 @@ class Sender:
         transport = self.transport if copy.adapter_config is None else "http"
         try:
             self._send(copy, transport)
-        except BaseException as error:
+        except BaseException:
             self.leave_group()
-            if self._wanted == "auto" and getattr(error, "code", None) == "transport":
-                say(f"{error} From now on, weights are sent in requests.")
-                self._wanted = "http"
             raise
 
     def leave_group(self) -> None:

@@ -83,6 +83,8 @@ def _sharding(settings: Settings) -> None:
 
 
 def _ranks(settings: Settings, tool: Tool | None) -> None:
+    if tool and os.environ.get("NNODES", "1") != "1" and not launched_size():
+        raise StropError("NNODES is set, but each node would train alone. Start with torchrun.")
     if tool and (started := os.environ.get("NPROC_PER_NODE")):  # how both tools start ranks
         settings.setdefault("nproc", Setting(started, "NPROC_PER_NODE", Level.DEFAULT))
 

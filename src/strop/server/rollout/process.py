@@ -8,10 +8,9 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import psutil
-
 from strop.errors import StropError
 from strop.options.rollout import RolloutServerOptions
+from strop.ranks.variables import thread_share
 
 
 class Order(NamedTuple):
@@ -27,9 +26,7 @@ def run_replica(options: RolloutServerOptions, rank: int, pipe: Connection) -> N
     reader = threading.Thread(target=_read, args=(pipe, inbox), daemon=True)
     reader.start()
     if (count := options.engine_processes) > 1:
-        cores = min(psutil.cpu_count(logical=False) or 1, _allowed_cores())
-        for name in "OMP_NUM_THREADS", "NUMBA_NUM_THREADS":
-            os.environ.setdefault(name, str(max(cores // count, 1)))
+        os.environ.update(thread_share(count) | os.environ)
     from strop.server.rollout.replica import Replica
 
     with suppress(BrokenPipeError):
@@ -41,10 +38,6 @@ def run_replica(options: RolloutServerOptions, rank: int, pipe: Connection) -> N
         except StropError as error:
             pipe.send((None, {"error": str(error)}))
     reader.join()  # the parent reports it, and then ends this process
-
-
-def _allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _read(pipe: Connection, inbox: SimpleQueue[Order]) -> None:
