@@ -119,10 +119,11 @@ def test_named_adapters_are_served_together(model, tmp_path):
     paths = {"base": model, "first": first, "second": tune(first, tmp_path / "second", **stacked)}
     adapters = [f"{name}={paths[name]}" for name in ("first", "second")]
     options = {"served_model_name": "base", "adapters": adapters, "dtype": "float32"}
+    long = {"temperature": 0, "ignore_eos": True}  # so that the three share batches
     with running("serve", tmp_path, model=model, **options) as (_, url):
 
         def ask(name, **fields):
-            body = {"model": name, "messages": chat("Hi"), "max_tokens": 5, "temperature": 0}
+            body = {"model": name, "messages": chat("Hi"), "max_tokens": 100, **long}
             return httpx.post(f"{url}/v1/chat/completions", json=body | fields, timeout=400)
 
         with ThreadPoolExecutor(3) as pool:
@@ -130,10 +131,10 @@ def test_named_adapters_are_served_together(model, tmp_path):
         firsts = set()
         for path, reply in zip(paths.values(), replies, strict=True):
             own = strop.load(path, dtype="float32")
-            [[expected]] = own.generate([chat("Hi")], temperature=0, max_new_tokens=5)
+            [[expected]] = own.generate([chat("Hi")], max_new_tokens=100, **long)
             (choice,) = reply.json()["choices"]
             found = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-            np.testing.assert_allclose(found, expected.logprobs[: len(found)], atol=1e-3)
+            np.testing.assert_allclose(found, expected.logprobs, atol=1e-3)
             firsts.add(round(found[0], 2))
         assert len(firsts) == 3
         lines = re.findall(r"data: (\{.*)", ask("base", stream=True).text)

@@ -34,7 +34,8 @@ class VllmEngine(OutsideEngine):
     ) -> None:
         """`expected` are the configs of adapters that will come, to save a restart."""
         ranks = [rank_of(config) for config in expected if not _obstacle(config, options)]
-        self._slots = max(len(ranks), 1)
+        # On a CPU, vLLM gives the base model's rows of a mixed batch whatever is in its last slot.
+        self._slots = max(len(ranks), 1) + (placement.device == "cpu")
         self._wanted_rank = max(ranks, default=USUAL_RANK if options.vllm_enable_lora else 0)
         self._rank, self._shape = 0, tuple[Any, ...]()  # what vLLM was started for
         self._weights: str | None = None  # where those that it holds came from
