@@ -20,7 +20,7 @@ test: .venv/installed
 	.venv/bin/pytest -q -m "not slow" --numprocesses 2
 
 test-slow: .venv/installed programs engines
-	$(WITH_PROGRAMS) $(WITH_NUMA) .venv/bin/pytest -q -m slow
+	$(WITH_PROGRAMS) $(WITH_NUMA) .venv/bin/pytest -q -m slow --numprocesses 2 --dist loadfile
 
 programs:
 	$(WITH_PROGRAMS); command -v llama-server || $(FETCH) "$(PROGRAMS)/llama.cpp" "$(LLAMA_CPP)"

@@ -84,7 +84,7 @@ def test_booleans(words, value):
 def test_mistakes_are_refused_before_a_model_loads(
     llama, tmp_path, monkeypatch, capsys, arguments, message
 ):
-    monkeypatch.delattr("strop.model.loading._load")
+    monkeypatch.delattr("strop.model.loading._Loading")
     monkeypatch.chdir(tmp_path)
     data = write_rows(tmp_path / "rows.jsonl", sums(2))
     assert main(["train", "--model", llama, "--dataset", data, *arguments.split()]) == 2
@@ -144,7 +144,7 @@ def test_a_bad_row_stops_training_before_the_model_loads(llama, tmp_path, monkey
     data = write_rows(tmp_path / "rows.jsonl", [*sums(2), {"question": "?"}])
     command = ["train", "--model", llama, "--dataset", data, "--output_dir", str(tmp_path / "run")]
     with monkeypatch.context() as patch:
-        patch.delattr("strop.model.loading._load")
+        patch.delattr("strop.model.loading._Loading")
         assert main(command) == 2
     assert f"{data}, line 3: nothing to train on" in capsys.readouterr().err
     assert main([*command, "--skip_bad_rows"]) == 0

@@ -9,13 +9,17 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from rollout_servers import rollout_server
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import strop
 from outside import VLLM, real_vllm, write_wide_model
+from strop.data.renderer import Renderer
 from strop.engine import Request
+from strop.engine.remote import connect
 from strop.options import SamplingOptions
-from support import END, EOS, VOCABULARY, chat, plain_twin, trainable_model
+from strop.runs.source import locate
+from support import END, EOS, VOCABULARY, chat, plain_twin, train_options, trainable_model
 
 LONG = [0, *range(10, 250), *range(10, 50)]  # it fills blocks of a prefix cache
 PROMPTS = [[0, 70, 80, 90], LONG]
@@ -33,10 +37,20 @@ def vllm(model, **options):
         yield engine
 
 
+@contextmanager
+def remote(model):
+    with rollout_server(model, "--dtype", "float32") as server:
+        options = train_options(model, **server.options)
+        source = locate(options)
+        with closing(connect(source, Renderer(source, options), options)) as engine:
+            yield engine
+
+
 # Each takes a model's folder, and gives a context with an engine that has weights of its own.
 ENGINES = [
     pytest.param(partial(loaded, infer_backend="builtin"), id="builtin"),
     pytest.param(partial(loaded, infer_backend="transformers"), id="transformers"),
+    pytest.param(remote, id="remote", marks=pytest.mark.slow),
     pytest.param(vllm, id="vllm", marks=pytest.mark.slow),
     pytest.param(
         partial(vllm, vllm_use_async_engine=True), id="vllm-async", marks=pytest.mark.slow

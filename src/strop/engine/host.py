@@ -20,20 +20,18 @@ from typing import Any
 
 from strop.errors import StropError
 from strop.options.engines import TITLES
+from strop.ranks.variables import LAUNCHER, RANKS_ON_LOOPBACK
 
 Reply = dict[str, Any]  # with a `part`, or at the end a `result` or an `error`
 Listener = Callable[[Reply], None]
 
 LOG_VARIABLE, PYTHON_VARIABLE = "STROP_ENGINE_LOG", "STROP_ENGINE_PYTHON"
 PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
-_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK = {
     **dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), "127.0.0.1"),
-    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _INTERFACE),
+    **RANKS_ON_LOOPBACK,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # a Ray that the engine starts is this machine only
 }
-# The engine would take itself for one of Strop's ranks.
-_OF_RANKS = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+")
 
 
 class Host:
@@ -49,7 +47,7 @@ class Host:
         self.backend, self.title = backend, TITLES[backend]
         self.folder = Path(tempfile.mkdtemp(prefix=f"strop-{backend}-"))  # for files that it loads
         self._log = Path(os.environ.get(LOG_VARIABLE) or self.folder / "log")
-        inherited = {name: v for name, v in os.environ.items() if not _OF_RANKS.fullmatch(name)}
+        inherited = {name: v for name, v in os.environ.items() if not LAUNCHER.fullmatch(name)}
         self._variables = PRIVATE | inherited | variables | {"PYTHONPATH": self._search_path()}
         self._numbers, self._is_used = itertools.count(), False
         self._remove = weakref.finalize(self, _remove, os.getpid(), self.folder)

@@ -117,8 +117,6 @@ class LocalEngine(Engine):
 
     def _rebuild(self, load: Callable[..., Model]) -> None:
         """From the base model's files. A device need not have room for two models."""
-        # A training run's options would make the model trainable.
-        own = {name: getattr(self.options, name) for name in EngineOptions.model_fields}
         self._release_cache()
         drop_layouts(self.model)
         with ExitStack() as if_it_fails:
@@ -126,7 +124,7 @@ class LocalEngine(Engine):
             context = self.renderer.context_length
             if_it_fails.callback(setattr, self.renderer, "context_length", context)
             self.renderer.context_length += self.model.context_taken
-            model = load(self.renderer, EngineOptions.model_construct(**own))
+            model = load(self.renderer, self.options.for_engine())
             self._require_runnable(model)
             model = model.in_int8() if self.options.int8_weights else model
             if_it_fails.pop_all()

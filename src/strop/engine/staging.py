@@ -17,6 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from strop.errors import StropError, first_line
 from strop.model.adapters import WEIGHTS, load_adapter, read_adapter_config
+from strop.model.folding import fold, mergeable_config
 from strop.model.loading import load_network
 from strop.model.scores import Scoring
 from strop.model.updates import WeightUpdate
@@ -47,8 +48,6 @@ def refuse_prefix(config: dict[str, Any] | None, name: str) -> None:
 
 def write_merged(source: Source, dtype: str, folder: Path, scores: bool = False) -> str:
     """A causal model with its adapter folded in. One that `scores` may lack its output layer."""
-    from strop.inference.export.merging import _fold, mergeable_config
-
     if source.adapter:
         refuse_prefix(adapter_config_of(source.adapter), source.adapter)
     stored = mergeable_config(source).dtype or torch.float32
@@ -59,7 +58,7 @@ def write_merged(source: Source, dtype: str, folder: Path, scores: bool = False)
         if source.adapter:
             config = read_adapter_config(network, source.adapter)
             adapter = load_adapter(network, source.adapter, config, trainable=False)
-            _fold(network, adapter, source.name)
+            fold(network, adapter, source.name)
     return write_network(network.to(stored), folder)
 
 

@@ -81,6 +81,11 @@ class EngineOptions(OutsideOptions, ModelOptions):
         """Whether the engine is another project's, with weights of its own."""
         return self.infer_backend in TITLES
 
+    def for_engine(self) -> "EngineOptions":
+        """Without those of training, which would make a loaded model trainable."""
+        own = {name: getattr(self, name) for name in EngineOptions.model_fields}
+        return EngineOptions.model_construct(**own)
+
 
 class OptimizerOptions(Options):
     """Optimizer (AdamW)"""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from strop.console import muted
 from strop.errors import StropError
 from strop.ranks.group import Ranks, is_agreed
-from strop.ranks.variables import LAUNCHER, LOOPBACK
+from strop.ranks.variables import LAUNCHER, RANKS_ON_LOOPBACK
 
 
 class Seat(NamedTuple):
@@ -72,7 +72,7 @@ def take_gpu(local_rank: int, local_size: int, device: str, width: int = 1) -> i
 
 def _start_group(seat: Seat, has_gpu: bool, timeout: timedelta) -> None:
     if seat.local_size == seat.size:
-        os.environ.update(LOOPBACK | os.environ)
+        os.environ.update(RANKS_ON_LOOPBACK | os.environ)
     backend = "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
     if isinstance(seat.meeting, str):
         dist.init_process_group(backend, seat.meeting, timeout, seat.size, seat.rank)

@@ -6,7 +6,7 @@ import sys
 
 # A process that saw these, such as vLLM's, would take itself for one of the ranks.
 LAUNCHER = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+")
-LOOPBACK = dict.fromkeys(
+RANKS_ON_LOOPBACK = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
 )
 

@@ -6,8 +6,6 @@ import threading
 from contextlib import suppress
 from functools import partial
 
-import uvicorn
-
 from strop.console import say
 from strop.engine import load_engines
 from strop.errors import StropError
@@ -17,13 +15,11 @@ from strop.runs.source import locate
 from strop.server.address import BACKLOG, url_of
 from strop.server.app import build_app
 from strop.server.guard import Guard
+from strop.server.http import PATIENCE, http_server
 from strop.server.jobs import Lane
 from strop.server.lanes import ReadingLane, WritingLane
 from strop.server.metrics import Metrics
 from strop.server.worker import Worker
-
-KEEP_ALIVE = 75  # seconds: longer than clients', so that they never reuse a connection as it closes
-PATIENCE = 3  # seconds for the last replies to be sent
 
 
 def launch(options: ServeOptions, listener: socket.socket, key: str | None) -> None:
@@ -31,18 +27,7 @@ def launch(options: ServeOptions, listener: socket.socket, key: str | None) -> N
     _allow_connections(options.max_queue_size + BACKLOG)
     metrics, url = Metrics(), url_of(listener)
     worker = Worker(options.max_queue_size, metrics)
-    config = uvicorn.Config(
-        Guard(build_app(worker, metrics), options, key, metrics),
-        ws="none",
-        lifespan="off",
-        proxy_headers=False,
-        access_log=False,
-        log_level="warning",
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE,
-        timeout_graceful_shutdown=PATIENCE,
-    )
-    server = uvicorn.Server(config)
+    server = http_server(Guard(build_app(worker, metrics), options, key, metrics))
     http = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
     http.start()
     try:

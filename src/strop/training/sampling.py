@@ -9,7 +9,7 @@ from functools import partial
 from strop.engine import Engine, engine_for
 from strop.errors import StropError
 from strop.model import Model, load_model
-from strop.options import EngineOptions, TrainOptions
+from strop.options import TrainOptions
 from strop.ranks import Ranks
 from strop.rl.environments import World
 from strop.rl.sampler import Sampler
@@ -20,7 +20,7 @@ from strop.runs.source import Source
 def sampling(
     model: Model, options: TrainOptions, world: World, source: Source
 ) -> Iterator[Sampler]:
-    is_apart = _uses_server(options) or options.infer_backend == "vllm" or model.shards
+    is_apart = _uses_server(options) or _uses_vllm(options) or model.shards
     sampler = Sampler(model, options, world, _span(options, model.ranks), not is_apart)
     with closing(sampler):
         sampler.open(partial(_engine, model, options, source))
@@ -31,12 +31,16 @@ def _span(options: TrainOptions, ranks: Ranks) -> int:
     """How many ranks share an engine."""
     if _uses_server(options):
         return ranks.size
-    if options.infer_backend != "vllm" or ranks.size == 1:
+    if not _uses_vllm(options) or ranks.size == 1:
         return 1
     span = options.vllm_tensor_parallel_size
     if any(count % span for count in ranks.gather(ranks.local_size)):
         raise StropError(f"vllm_tensor_parallel_size {span} must divide each machine's ranks.")
     return span
+
+
+def _uses_vllm(options: TrainOptions) -> bool:
+    return options.samples_answers and options.infer_backend == "vllm"
 
 
 def _uses_server(options: TrainOptions) -> bool:
@@ -48,7 +52,7 @@ def _engine(model: Model, options: TrainOptions, source: Source) -> Engine:
         from strop.engine.remote import connect
 
         return connect(source, model.renderer, options)
-    if options.infer_backend == "vllm":
+    if _uses_vllm(options):
         from strop.engine.vllm import colocated_engine
 
         first, count = model.device.index or 0, options.vllm_tensor_parallel_size
@@ -56,7 +60,7 @@ def _engine(model: Model, options: TrainOptions, source: Source) -> Engine:
         return colocated_engine(source, model.renderer, options, model.adapter_config(), devices)
     if not model.shards:
         return engine_for(model, options)
-    frozen = EngineOptions(**{name: getattr(options, name) for name in EngineOptions.model_fields})
+    frozen = options.for_engine()
     renderer = copy(model.renderer)
     renderer.context_length += model.context_taken  # the prefix takes it again when it arrives
     gathered = load_model(replace(source, adapter=None), renderer, frozen)

@@ -50,6 +50,12 @@ class RemoteEngine(Engine):
     def load_weights(self, update: WeightUpdate) -> None:
         self.server.load(update)
 
+    def sleep(self, level: int = 1) -> None:
+        """The server's memory is its own. At level 2, the host's copy of the update is dropped."""
+        super().sleep(level)
+        if level == 2:
+            self.server.drop_update()
+
     def close(self) -> None:
         self.server.close()
         for call in list(self._calls):
@@ -61,6 +67,8 @@ class RemoteEngine(Engine):
         for group in groups:
             if len(group) != group[0].options.n or group[0].logprobs:
                 raise StropError("A rollout server can't resume a cancelled completion.")
+            for sequence in group:
+                sequence.constraint = None  # the server follows it
             families.setdefault(tuple(group[0].token_ids), []).append(group)
         self._queued += families.values()
 

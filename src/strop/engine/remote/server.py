@@ -47,7 +47,14 @@ class Server:
         self._copy, self._is_base = None, False
         packed = pack(update.tensors)
         self._copy = HostCopy(secrets.token_hex(16), update.version, update.adapter_config, *packed)
-        self.persist(lambda: None)
+        try:
+            self.persist(lambda: None)
+        except StropError:
+            self.drop_update()
+            raise
+
+    def drop_update(self) -> None:
+        self._copy = None
 
     def persist(self, attempt: Callable[[], None], needs_weights: bool = True) -> None:
         """Makes attempts, on a server that is claimed and has the weights, until one succeeds."""

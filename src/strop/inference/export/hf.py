@@ -19,13 +19,14 @@ from strop.data.templates.choice import PLAIN
 from strop.errors import StropError
 from strop.inference.export.card import is_own_card, write_card
 from strop.inference.export.checking import Probe, Report, check_pooling
-from strop.inference.export.merging import Merged, load_float32, merge, mergeable_config, origin_of
+from strop.inference.export.merging import Merged, load_float32, merge, origin_of
 from strop.inference.export.prompting import (
     CHATS,
     check_prompts,
     standalone_template,
 )
 from strop.inference.tasks.files import ModelFiles
+from strop.model.folding import mergeable_config
 from strop.model.scores import VALUE_HEAD, Scoring, attach_head, save_head, scored_inputs
 from strop.options.export import ExportOptions
 from strop.runs.source import SETTINGS, Source, find_file, loading

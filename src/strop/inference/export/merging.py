@@ -1,19 +1,17 @@
 """Loads a tuned model in fp32, and folds its adapter into its weights."""
 
-import json
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from strop.console import say
 from strop.data.renderer import Renderer
 from strop.errors import StropError
 from strop.inference.export.checking import Probe
 from strop.model.adapters import load_adapter, read_adapter_config
+from strop.model.folding import fold, mergeable_config
 from strop.model.hardware import free_memory
 from strop.model.loading import load_network
 from strop.model.scores import Scoring, attach_head, saved_head
@@ -25,24 +23,6 @@ class Merged(NamedTuple):
     probe: Probe
     scoring: Scoring | None
     head: Any | None  # what the probe reads in place of logits
-
-
-def mergeable_config(source: Source) -> Any:
-    """The base model's config."""
-    with loading(source.name):
-        config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
-        path = source.adapter and find_file(source.adapter, "adapter_config.json")
-        if path and json.loads(path.read_bytes()).get("peft_type") == "PREFIX_TUNING":
-            raise StropError(
-                f"{source.name} is a prefix, which is not a change to weights and can't be merged. "
-                "Use it with strop serve or PEFT, or train with tuner_type lora."
-            )
-    if getattr(config, "quantization_config", None):
-        raise StropError(
-            f"{source.base} is stored quantized. Give the unquantized model as model, and any "
-            "adapter as adapter."
-        )
-    return config
 
 
 def origin_of(source: Source) -> Source | None:
@@ -82,7 +62,7 @@ def merge(source: Source, renderer: Renderer) -> Merged:
     if probe.effect == 0:
         say("Tuning has not changed this model's outputs: the export equals its base.")
     if adapter:
-        _fold(network, adapter, source.name)
+        fold(network, adapter, source.name)
     if scoring:
         attach_head(network, source, scoring)
     return Merged(network, probe, scoring, network.score if scores else None)
@@ -119,30 +99,3 @@ def _outputs_of(origin: Source, probe: Probe, scoring: Scoring | None, head: Any
             config = read_adapter_config(network, origin.adapter)
             load_adapter(network, origin.adapter, config, trainable=False).eval()
         return probe.outputs(network, head)
-
-
-def _fold(network: Any, adapter: Any, name: str) -> None:
-    # Merging writes in place, so an update to one end of a tied model would reach the other.
-    _unshare_weights(network)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*(tie_word_embeddings|tied)")
-            was_tied = getattr(network.config, "tie_word_embeddings", False)
-            adapter.merge_and_unload()
-    except (RuntimeError, ValueError) as error:
-        raise StropError(f"Can't merge the adapter {name}: {error}") from error
-    first, last = network.get_input_embeddings(), network.get_output_embeddings()
-    is_tied = was_tied and torch.equal(first.weight, last.weight)
-    if is_tied:
-        last.weight = first.weight
-    elif last.weight is first.weight:
-        last.weight = nn.Parameter(first.weight.clone(), requires_grad=False)
-    for config in network.config, network.config.get_text_config():
-        config.tie_word_embeddings = is_tied
-
-
-def _unshare_weights(network: Any) -> None:
-    ends = network.get_input_embeddings(), network.get_output_embeddings()
-    if any(hasattr(end, "lora_A") for end in ends):
-        last = ends[1].get_base_layer() if hasattr(ends[1], "lora_A") else ends[1]
-        last.weight = nn.Parameter(last.weight.clone(), requires_grad=False)

@@ -16,7 +16,8 @@ from strop.inference.export.checking import Probe, Report
 from strop.inference.export.gguf.architecture import Architecture
 from strop.inference.export.gguf.modelfile import modelfile
 from strop.inference.export.gguf.vocabulary import Vocabulary
-from strop.inference.export.merging import merge, mergeable_config
+from strop.inference.export.merging import merge
+from strop.model.folding import mergeable_config
 from strop.model.scores import saved_head
 from strop.options.export import ExportOptions
 from strop.runs.source import Source, loading
