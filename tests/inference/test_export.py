@@ -305,7 +305,7 @@ def test_files_in_the_folder_survive(run, tmp_path):
 
 @pytest.mark.parametrize("kind", ["hf", "gguf"])
 def test_a_merge_that_loses_the_adapter_is_caught(run, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(merging, "_fold", lambda network, adapter, name: adapter.unload())
+    monkeypatch.setattr(merging, "fold", lambda network, adapter, name: adapter.unload())
     with pytest.raises(strop.StropError, match="failed its check"):
         strop.export(model=run, output_dir=tmp_path / "new/out", format=kind)
     assert not list(tmp_path.iterdir())

@@ -124,7 +124,7 @@ def test_it_follows_updates(llama, server, tuner, transport):
             assert found[0].weight_version == model.weights.version.updates
         assert not torch.distributed.is_initialized()
         sockets = [s for p in server.descendants() for s in p.net_connections()]
-        assert {s.laddr.ip for s in sockets} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        assert {s.laddr.ip for s in sockets} <= {"127.0.0.1", "::ffff:127.0.0.1"}, sockets
         assert sockets or (tuner, transport) != ("full", "broadcast")
 
 

@@ -1,5 +1,7 @@
 """Frozen linear layers in 4 or 8 bits, held by bitsandbytes."""
 
+import logging
+import os
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -10,6 +12,11 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig
 
 from strop.errors import StropError
+
+# PEFT imports bitsandbytes for any LoRA. On processors with bf16 that would fetch native code from
+# the hub and run it, for a kernel that Strop does not use. This makes the lookup fail, quietly.
+os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def quantized_loading(bits: int, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

@@ -30,8 +30,10 @@ FEATURES = frozenset(get_host_cpu_features().split(","))
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
 
 # Sums may be reordered, but NaN and infinity keep their meaning: a bad step must stay visible.
+# With `nsz` or `arcp`, each pass of LLVM could reorder them again. A kernel from the cache has had
+# more passes than a fresh one, so a resumed run would round otherwise.
 _SETTINGS: dict[str, Any] = {
-    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+    "fastmath": {"reassoc", "contract"},
     "error_model": "numpy",
     "cache": True,
     "nogil": True,
