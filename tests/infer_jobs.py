@@ -4,7 +4,6 @@ import time
 from pathlib import Path
 
 from rollout_servers import until
-
 from strop.errors import StropError
 from strop.inference import relay
 from strop.inference.batch import _infer

@@ -1,9 +1,7 @@
 """The real vLLM for slow tests: its CPU build, in the environment that the benchmarks use."""
 
-import time
 from contextlib import contextmanager
 
-import psutil
 import pytest
 
 import environments
@@ -29,18 +27,3 @@ def real_vllm():
 def write_wide_model(folder, family="llama", **settings):
     """vLLM's CPU attention takes no heads below a size of 32."""
     return write_tiny_model(folder, family, hidden_size=128, **settings)
-
-
-def until(condition):
-    deadline = time.monotonic() + 400
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -128,7 +128,7 @@ def sglang(source):
 
         async def outputs(self, prompt, params, listed):
             info = {"finish_reason": None, "output_token_logprobs": [], "output_top_logprobs": []}
-            if prompt[0] == 98:
+            if prompt[0] == 98 or "STAND_IN_FAILS" in os.environ:
                 yield {"meta_info": info | {"finish_reason": {"type": "abort", "message": "No."}}}
             limits = params["stop_token_ids"], params["max_new_tokens"], params["ignore_eos"]
             async for token in answer(prompt, *limits):

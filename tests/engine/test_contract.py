@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from rollout_servers import rollout_server
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import strop
 from outside import VLLM, real_vllm, write_wide_model
+from rollout_servers import rollout_server
 from strop.data.renderer import Renderer
 from strop.engine import Request
 from strop.engine.remote import connect

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import strop
-from outside import is_alive, until
+from rollout_servers import is_gone, until
 from strop.engine import load_engines, staging
 from strop.inference.job import job_id
 from strop.inference.predictors import predictor_for
@@ -48,6 +48,17 @@ def test_an_update_is_written_as_transformers_would_save_it(tmp_path, monkeypatc
         staging.write_weights(short, base, False, tmp_path / "short")
 
 
+def test_an_update_of_a_model_with_a_vision_tower_is_written(tmp_path):
+    vision = {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "hidden_size": 16}
+    config = AutoConfig.for_model("gemma3", text_config=SIZES | ROTARY, vision_config=vision)
+    network = AutoModelForCausalLM.from_config(config)
+    update = WeightUpdate(1, None, network.named_parameters())
+    written = AutoModelForCausalLM.from_pretrained(
+        staging.write_weights(update, config, False, tmp_path)
+    )
+    torch.testing.assert_close(written.state_dict(), network.state_dict())
+
+
 def test_the_keeper_ends_even_a_process_that_left_its_group(tmp_path):
     """Its parent gets SIGKILL."""
     (folder := tmp_path / "files").mkdir()
@@ -61,7 +72,7 @@ def test_the_keeper_ends_even_a_process_that_left_its_group(tmp_path):
     family = parent.children(recursive=True)
     parent.kill()
     parent.wait()
-    until(lambda: not folder.exists() and not any(map(is_alive, family)))
+    until(lambda: not folder.exists() and all(map(is_gone, family)))
 
 
 def test_a_missing_engine_says_how_to_get_it(llama, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import math
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,10 +14,11 @@ from transformers import AutoModelForCausalLM
 import environments
 import stand_ins
 import strop
-from outside import until
+from rollout_servers import until
 from strop.engine import Request
 from strop.options import SamplingOptions
 from strop.options.engines import LmdeployOptions, SglangOptions
+from strop.ranks.spawning import Child, surroundings
 from support import END, EOS, plain_twin, sums, trainable_model
 
 pytestmark = pytest.mark.slow
@@ -180,3 +182,46 @@ def test_an_engine_that_dies_is_an_error_and_no_hang(llama, notes):
         with pytest.raises(strop.StropError, match="SGLang: its process has ended"):
             while True:
                 session.step()
+
+
+def test_a_row_that_the_engine_fails_is_not_written_and_is_tried_again(llama, notes, tmp_path):
+    job = {"model": llama, "infer_backend": "sglang", "result_path": tmp_path / "out.jsonl"}
+    job |= {"dataset": sums(3), "n": 2}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STAND_IN_FAILS", "1")
+        with pytest.raises(strop.StropError, match=r"row 0: SGLang: No\."):
+            strop.infer(**job)
+    assert not job["result_path"].read_bytes()
+    results = strop.infer(**job)
+    assert (results.rows, results.errors) == (3, 0)
+
+
+def test_a_limit_from_free_memory_cuts_no_completion(llama, notes, tmp_path):
+    small = {"infer_backend": "lmdeploy", "lmdeploy_engine_kwargs": {"session_len": 100}}
+    job = {"model": llama, "dataset": sums(2), "result_path": tmp_path / "out.jsonl"}
+    with pytest.raises(strop.StropError, match="LMDeploy has room for 100"):
+        strop.infer(**job, **small, max_new_tokens=200)
+    assert not job["result_path"].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("backend", "argument"),
+    [("sglang", "chunked_prefill_size"), ("lmdeploy", "max_prefill_token_num")],
+)
+def test_shared_options_reach_the_engine_or_are_refused(llama, notes, backend, argument):
+    with load(llama, backend, max_step_tokens=256):
+        assert notes("start")[0][argument] == 256
+    with pytest.raises(strop.StropError, match="needs a GPU"):
+        load(llama, backend, device="cpu")
+
+
+def test_ending_a_rank_leaves_none_of_its_engines_files(llama, notes, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    program = (
+        f"import strop, time; e = strop.load({llama!r}, infer_backend='sglang'); time.sleep(99)"
+    )
+    with closing(Child("Rank", partial(exec, program), surroundings(), str(tmp_path))):
+        until(lambda: (tmp_path / "notes").exists())
+        assert list(temporary.glob("strop-sglang-*"))
+    until(lambda: not list(temporary.glob("strop-sglang-*")), 30)

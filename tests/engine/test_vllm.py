@@ -22,7 +22,8 @@ from transformers import (
 )
 
 import strop
-from outside import VLLM, is_alive, real_vllm, until, write_wide_model
+from outside import VLLM, real_vllm, write_wide_model
+from rollout_servers import is_gone, until
 from support import chat, sums
 
 pytestmark = pytest.mark.slow
@@ -84,7 +85,7 @@ def running(command, folder, **options):
     finally:
         process.kill()
         process.wait()
-    until(lambda: not files.exists() and not any(map(is_alive, family)))
+    until(lambda: not files.exists() and all(map(is_gone, family)))
 
 
 def assert_learns(run):

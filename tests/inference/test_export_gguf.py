@@ -3,10 +3,10 @@
 import pytest
 import torch
 from gguf import GGUFReader, dequantize
-from inference.runtimes import LLAMA, QWEN, write_model
 from transformers import AutoModelForCausalLM
 
 import strop
+from inference.runtimes import LLAMA, QWEN, write_model
 from support import END, EOS, TEMPLATE, sums, write_tiny_model
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from inference.runtimes import LLAMA, QWEN, TEKKEN, TEXTS, Ollama, llama_cpp, write_model
 from transformers import AutoModelForCausalLM
 
 import strop
+from inference.runtimes import LLAMA, QWEN, TEKKEN, TEXTS, Ollama, llama_cpp, write_model
 from strop.data.renderer import Renderer
 from strop.options.data import TokenizerOptions
 from strop.runs.source import locate

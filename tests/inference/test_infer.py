@@ -19,6 +19,7 @@ import strop
 from strop import StropError
 from strop.cli import main
 from strop.engine import BuiltinEngine
+from strop.engine.sequence import Sequence
 from strop.inference.predictors import answers
 from strop.inference.results import locked
 from strop.inference.tasks import load_task
@@ -89,6 +90,19 @@ def test_every_container_and_val_dataset(llama):
     lines = lines_of("out/r.jsonl")
     assert [line["row"] for line in lines] == list(range(8))
     assert [line["response"] for line in lines] == [x["response"] for x in infer(llama, rows)] * 4
+
+
+def test_a_failed_sample_is_counted(llama, monkeypatch):
+    failures, append = iter(["Broken."]), Sequence.append
+
+    def failing_once(sequence, *drawn):
+        cause = next(failures, None)
+        return sequence.fail(cause, 0) if cause else append(sequence, *drawn)
+
+    monkeypatch.setattr(Sequence, "append", failing_once)
+    results = strop.infer(model=llama, dataset=sums(3), n=2, **QUICK)
+    assert [s.get("error") for line in results for s in line["samples"]] == ["Broken."] + [None] * 5
+    assert results.errors == 1
 
 
 def test_a_bad_row_gets_an_error_and_the_rest_go_on(llama, capsys):

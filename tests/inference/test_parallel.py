@@ -7,14 +7,14 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import infer_jobs
 import psutil
 import pytest
 import torch
+
+import infer_jobs
+import strop
 from isolation import isolated
 from rollout_servers import is_gone, until
-
-import strop
 from strop import StropError
 from strop.cli import main
 from strop.inference import parallel

@@ -2,6 +2,9 @@
 
 import numpy as np
 import pytest
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+import strop
 from model.checks import (
     SAMPLES,
     all_plain_logprobs,
@@ -14,9 +17,6 @@ from model.checks import (
     logprobs,
     saved_plain,
 )
-from transformers import AutoConfig, AutoModelForImageTextToText
-
-import strop
 from support import (
     FAMILIES,
     MIXED,

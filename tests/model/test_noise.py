@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+
 from model.checks import (
     SAMPLES,
     assert_close_gradients,
@@ -11,7 +12,6 @@ from model.checks import (
     gradients,
     logprobs,
 )
-
 from strop.model.noise import NoisyPass, SeededDropout, noisy
 from support import plain_logprobs, plain_twin, take_gradients, trainable_model
 

@@ -1,6 +1,8 @@
 """Prefix tuning against PEFT's."""
 
 import pytest
+
+import strop
 from model.checks import (
     all_plain_logprobs,
     assert_close_gradients,
@@ -11,8 +13,6 @@ from model.checks import (
     load,
     saved_plain,
 )
-
-import strop
 from strop.data.sample import make_sample
 from strop.model import Scoring
 

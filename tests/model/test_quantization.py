@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from peft.utils.integrations import dequantize_module_weight
+
+import strop
 from model.checks import (
     all_plain_logprobs,
     assert_close_gradients,
@@ -14,9 +17,6 @@ from model.checks import (
     logprobs,
     saved_plain,
 )
-from peft.utils.integrations import dequantize_module_weight
-
-import strop
 from support import take_gradients, train_options
 
 

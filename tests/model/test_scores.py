@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from model.checks import PROMPTS, load
 from peft import AutoPeftModelForSequenceClassification
 from transformers import AutoModelForSequenceClassification
 
 import strop
+from model.checks import PROMPTS, load
 from strop.data.renderer import Renderer
 from strop.data.sample import make_sample
 from strop.model import Scoring, load_model

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+
+import strop
 from model.checks import (
     assert_follows,
     assert_samples_as,
@@ -13,8 +15,6 @@ from model.checks import (
     logprobs,
     saved_plain,
 )
-
-import strop
 from strop.data.sample import make_sample
 from strop.kernels import Kernels
 from support import VOCABULARY

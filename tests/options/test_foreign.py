@@ -1,8 +1,8 @@
 from pathlib import Path
 
 import pytest
-from options.commands import GRPO, LLAMA_FACTORY, NATIVE, SWIFT, parsed, picked
 
+from options.commands import GRPO, LLAMA_FACTORY, NATIVE, SWIFT, parsed, picked
 from strop import StropError
 from strop.options import TrainOptions, parse_options
 from strop.options.foreign import table

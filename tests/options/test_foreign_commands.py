@@ -1,8 +1,8 @@
 """Other tools' keys in the commands that use a model."""
 
 import pytest
-from options.commands import parsed, picked
 
+from options.commands import parsed, picked
 from strop import StropError
 from strop.cli import COMMANDS
 from strop.options.foreign import translate

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from options.commands import GRPO, LLAMA_FACTORY, NATIVE, parsed, picked
 
 import strop
+from options.commands import GRPO, LLAMA_FACTORY, NATIVE, parsed, picked
 from strop import StropError
 from strop.options import EngineOptions, TrainOptions, parse_options
 

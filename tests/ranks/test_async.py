@@ -4,11 +4,11 @@ import threading
 
 import numpy as np
 import pytest
+
 import rank_jobs
+import strop
 from rank_jobs import assert_same_run, train_all
 from rollout_servers import rollout_server
-
-import strop
 from strop.errors import Stopped, StropError
 from strop.rl.sampler import Sampler
 from strop.training.optimizer import Optimizer

@@ -3,10 +3,10 @@
 from unittest.mock import patch
 
 import pytest
-import rank_jobs
-from rank_jobs import assert_same_run, train_all, weights_of
 
+import rank_jobs
 import strop
+from rank_jobs import assert_same_run, train_all, weights_of
 from strop.errors import Stopped
 from strop.runs.checkpoints import saved_steps
 from support import FAMILIES, ROTARY, sums

@@ -7,15 +7,15 @@ import sys
 
 import psutil
 import pytest
-import rank_jobs
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+import rank_jobs
+import strop
 from isolation import isolated
 from rank_jobs import assert_same_run, steps_done
 from rollout_servers import is_gone, until
-
-import strop
 from strop.data.sample import Sampled, make_sample
 from strop.errors import StropError
 from strop.options import TrainOptions, parse_options

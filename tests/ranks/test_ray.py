@@ -11,13 +11,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 import rank_jobs
+import strop
 from isolation import unshare
 from rank_jobs import assert_same_run, steps_done
 from ray_cluster import Cluster
 from rollout_servers import is_gone, until
-
-import strop
 from strop import StropError
 from strop.runs.checkpoints import saved_steps
 from strop.runs.folder import Run

@@ -14,9 +14,9 @@ import httpx
 import psutil
 import pytest
 import torch
-from rollout_servers import is_gone, rollout_server, until
 
 import strop
+from rollout_servers import is_gone, rollout_server, until
 from strop.data.renderer import Renderer
 from strop.engine import Request, engine_for
 from strop.engine.remote import connect
@@ -243,6 +243,10 @@ def test_a_frozen_server_is_given_up_on(llama, server, frozen):
         finally:
             for process in processes:
                 process.resume()
+        if frozen == "server":  # an update that failed is never sampled from
+            with pytest.raises(StropError, match="until load_weights"):
+                sample(engine)
+            engine.load_weights(model.weight_update())
         assert_same(sample(engine), sample(local))
 
 

@@ -5,10 +5,10 @@ import time
 
 import pytest
 import torch
-from rollout_servers import rollout_server, until
 from safetensors.torch import load_file
 
 import strop
+from rollout_servers import rollout_server, until
 from strop.errors import StropError
 from support import sums
 
@@ -54,6 +54,15 @@ def assert_same_run(run, other):
     files = [sorted((one.path / "final").glob("*model.safetensors")) for one in (run, other)]
     torch.testing.assert_close(*(load_file(path) for (path,) in files), rtol=0, atol=1e-5)
     assert max(metrics["logprob_gap"] for metrics in run.metrics) < 1e-3
+
+
+def test_a_server_with_a_shorter_context_is_noticed_before_the_first_step(llama, tmp_path, capsys):
+    with rollout_server(llama, "--dtype", "float32", "--max_model_len", 60) as server:
+        rows = [*sums(6), {"prompt": "a" * 70}]
+        with pytest.raises(StropError, match="the engine takes 60 in all"):
+            train(llama, tmp_path, **server.options, dataset=rows)
+        train(llama, tmp_path, **server.options, max_completion_length=50, max_steps=1)
+    assert "ends completions early after prompts of more than 10" in capsys.readouterr().err
 
 
 class Quiz:

@@ -85,8 +85,8 @@ class VllmDriver(Driver):
         params = PoolingParams(task=task, use_activation=False, extra_kwargs=extra)
         return (await self._last(ids, params, 0)).outputs.data.float().tolist()
 
-    async def adaptable_layers(self) -> list[str]:
-        found = await self._call("collective_rpc", "strop_adaptable_layers")
+    async def adaptable_layers(self, layers: list[str]) -> list[str]:
+        found = await self._call("collective_rpc", "strop_adaptable_layers", args=(layers,))
         return [name for of_worker in found for name in of_worker]
 
     async def add_adapter(self, path: str) -> int:

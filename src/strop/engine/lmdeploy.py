@@ -15,6 +15,7 @@ class LmdeployEngine(OutsideEngine):
             self.renderer.tokenizer.save_pretrained(model)
         arguments = options.engine_arguments("lmdeploy", "vision_batch_size")
         arguments |= {"dtype": options.dtype, "max_batch_size": options.max_batch_size}
+        arguments |= options.step_tokens_as("max_prefill_token_num")
         sees = hasattr(self.config, "vision_config") and not self.source.adapter
         longest = self.host.start(
             model=model,

@@ -45,6 +45,8 @@ class Placement:
                     f"{name} is for Strop's own engines. With infer_backend "
                     f"{options.infer_backend}, use the {options.infer_backend}_* options."
                 )
+        if options.device == "cpu" and options.infer_backend != "vllm":
+            raise StropError(f"infer_backend {options.infer_backend} needs a GPU, not device cpu.")
         device = choose_device(options.device)
         self.device, self.dtype = device.type, options.dtype
         if self.device == "cuda":
@@ -69,19 +71,24 @@ class Placement:
 
 class OutsideEngine(Engine):
     lacks: tuple[str, ...] = ()  # fields of SamplingOptions
+    reserved = 0  # tokens of the model's context that it never fills
 
     def __init__(
         self, source: Source, renderer: Renderer, options: EngineOptions, placement: Placement
     ) -> None:
         """Its renderer is a copy, whose context is the engine's."""
         self.source, self.placement, self.host = source, placement, placement.host
-        self._context = renderer.context_length
+        self._context = self._room = renderer.context_length - self.reserved
         self._running: dict[Sequence, int] = {}
         self._version = 0
         with placement.starting():
             self.config = config_of(source)
             super().__init__(copy.copy(renderer), options, self.config.get_text_config().vocab_size)
             self._load()
+
+    @property
+    def longest(self) -> int:
+        return min(super().longest, self._room)
 
     def require_running(self) -> None:
         self.host.require_running()
@@ -100,9 +107,11 @@ class OutsideEngine(Engine):
     def _load(self) -> None: ...
 
     def _fit_context(self, longest: int, is_chosen: bool) -> None:
+        """A limit that follows from free memory cuts nothing, or results would depend on that."""
         if longest < 0.9 * self._context and not is_chosen:
             say(f"{self.host.title} has room for sequences of {longest:,} tokens.")
-        self.renderer.context_length = min(self._context, longest)
+        self._room = longest
+        self.renderer.context_length = min(self._context, longest) if is_chosen else self._context
 
     def _check(self, options: SamplingOptions) -> None:
         for name in "num_beams", *self.lacks:
@@ -127,6 +136,12 @@ class OutsideEngine(Engine):
     def _start(self, groups: list[list[Sequence]]) -> None:
         for group in groups:
             self._check(group[0].options)
+            if (reach := group[0].max_length) > self._room:
+                raise StropError(
+                    f"A prompt and its completion can reach {reach} tokens, but {self.host.title} "
+                    f"has room for {self._room}. Ask for fewer new tokens, give it more memory, or "
+                    "choose a shorter context."
+                )
         sequences = [one for group in groups for one in group if self._can_go_on(one)]
         calls = [(self._arguments(self._ask(s)), partial(self._hear, s)) for s in sequences]
         self._running.update(zip(sequences, self.host.send("generate", [*calls]), strict=True))
@@ -171,7 +186,7 @@ class OutsideEngine(Engine):
             if sequence.completion:
                 break
         if "part" not in reply:
-            early = {"error": "it ended the completion early."}
+            early, sequence.is_abandoned = {"error": "it ended the completion early."}, True
             sequence.fail(self.host.complaint(early | reply), self._version)
         if sequence.completion:
             self._cancel({sequence})

@@ -59,6 +59,7 @@ class Sequence:
         self.text = TextStream(renderer, self.options.stop, continues)
         self.decodes_eagerly = streams_text or bool(self.options.stop)
         self.completion: Completion | None = None
+        self.is_abandoned = False  # whether it failed in another process, which may have crashed
         self._taken = 0  # characters
         # The built-in engine's state.
         self.pages: list[int] = []

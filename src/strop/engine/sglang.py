@@ -6,6 +6,8 @@ from strop.options import EngineOptions, SamplingOptions
 
 
 class SglangEngine(OutsideEngine):
+    reserved = 6
+
     def _load(self) -> None:
         model, folder = self.source.base, self.host.folder
         if self.source.adapter:
@@ -37,6 +39,7 @@ def start_sglang(
     for phase in ("prefill", "decode") if options.sglang_disable_cuda_graph else ():
         arguments[f"disable_{phase}_cuda_graph"] = True
     arguments |= {"dtype": placement.dtype, "max_running_requests": options.max_batch_size}
+    arguments |= options.step_tokens_as("chunked_prefill_size")
     fixed = {
         "model_path": model,
         "tokenizer_path": str(placement.host.folder / "tokenizer"),

@@ -94,9 +94,10 @@ def write_weights(update: WeightUpdate, base: Any, trust: bool, folder: Path) ->
         f"{names[layer]}.weight"
         for layer in (outline.get_input_embeddings(), outline.get_output_embeddings())
     )
-    config = outline.config
-    config.vocab_size = shapes.get(first, [config.vocab_size])[0]
-    config.tie_word_embeddings &= last not in shapes
+    config, text = outline.config, outline.config.get_text_config()
+    text.vocab_size = shapes.get(first, [text.vocab_size])[0]
+    if last in shapes:
+        config.tie_word_embeddings = text.tie_word_embeddings = False
     config.architectures = [type(outline).__name__]
     wanted = {name: p.shape for name, p in outline_of(config, trust).named_parameters()}
     if odd := sorted(name for name, _ in wanted.items() ^ shapes.items()):

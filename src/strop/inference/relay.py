@@ -83,7 +83,7 @@ class Relay:
         try:
             dist.gather_object(own, parts if self._ranks.is_first else None)
         except RuntimeError as lost:
-            raise RankLostError(f"Another rank has stopped: {first_line(lost):.300}") from None
+            raise RankLostError.after(lost) from None
         reached, written = self._ranks.each(lambda: self._take(parts, error))[0]
         self._own_written = written[self._ranks.rank]
         return reached < self._indices.stop

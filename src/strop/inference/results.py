@@ -31,7 +31,7 @@ class Results:
 
     path: Path
     rows: int
-    errors: int  # rows whose line has an `error`
+    errors: int  # rows with an `error` in their line, or in one of their samples
     metrics: dict[str, Measure] = field(default_factory=dict)
 
     def __fspath__(self) -> str:
@@ -96,9 +96,10 @@ class ResultWriter:
 
     def _count(self, record: Record) -> None:
         self.rows += 1
-        if "error" in record:
+        samples = record.get("samples") if "responses" in record else None
+        if errors := [part["error"] for part in (record, *(samples or ())) if "error" in part]:
             self.errors += 1
-            self.first_error = self.first_error or record["error"]
+            self.first_error = self.first_error or errors[0]
 
     def flush(self) -> None:
         pending, self._waiting = memoryview("".join(self._waiting).encode()), []

@@ -81,6 +81,18 @@ class EngineOptions(OutsideOptions, ModelOptions):
         """Whether the engine is another project's, with weights of its own."""
         return self.infer_backend in TITLES
 
+    @property
+    def sequences_at_once(self) -> int:
+        """Over all the engine's copies of the model."""
+        if self.infer_backend == "vllm":
+            return (self.vllm_max_num_seqs or self.max_batch_size) * self.vllm_data_parallel_size
+        return self.max_batch_size * (self.sglang_dp_size if self.infer_backend == "sglang" else 1)
+
+    def step_tokens_as(self, argument: str) -> dict[str, int]:
+        """For an outside engine, which otherwise keeps its own default."""
+        is_chosen = self.max_step_tokens != EngineOptions.model_fields["max_step_tokens"].default
+        return {argument: self.max_step_tokens} if is_chosen else {}
+
     def for_engine(self) -> "EngineOptions":
         """Without those of training, which would make a loaded model trainable."""
         own = {name: getattr(self, name) for name in EngineOptions.model_fields}

@@ -59,7 +59,10 @@ class Child:
             with suppress(psutil.Error):
                 for process in psutil.Process(self.process.pid).children(recursive=True):
                     with suppress(psutil.Error):
-                        process.kill()
+                        if (
+                            "strop.drivers.keeper" not in process.cmdline()
+                        ):  # it tidies up, and ends
+                            process.kill()
             self.process.kill()
         self.process.communicate()
 

@@ -29,7 +29,7 @@ from strop.training.failures import explained
 from strop.training.loop import Loop
 from strop.training.optimizer import learning_rates
 from strop.training.record import portable_inputs, recorded_config, save_given_rows
-from strop.training.sampling import sampling
+from strop.training.sampling import check_room, sampling
 from strop.training.stages import STAGES
 from strop.training.validation import Validation
 
@@ -131,6 +131,8 @@ class Assembly:
             self.scorer.add("model", RewardModel(options.reward_model, options))
         if self.scorer or self.eval_scorer:
             sampler = self._closing.enter_context(sampling(model, options, self.world, self.source))
+            longest = max(d.longest for d in (self.data.train, self.data.validation) if len(d))
+            self.ranks.each(lambda: check_room(sampler, longest))
             self.options = options = sizing.fit_to_engine(options, sampler)
             collect = Collector(sampler, self.scorer) if self.scorer else None
             extra = Collector(sampler, self.eval_scorer) if self.eval_scorer else None

@@ -106,4 +106,6 @@ def _check_folder(
 
 def _mention_unused(options: TrainOptions) -> None:
     if unused := sorted(name for name in options.model_fields_set if not options.applies(name)):
-        say(f"No effect on {options.stage} with {options.tuner_type} tuning: {', '.join(unused)}")
+        setting = f"{options.stage} with {options.tuner_type} tuning"
+        engine = " and this engine" * options.samples_answers
+        say(f"No effect on {setting}{engine}: {', '.join(unused)}")

@@ -6,7 +6,9 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 
+from strop.console import say
 from strop.engine import Engine, engine_for
+from strop.engine.local import LocalEngine
 from strop.errors import StropError
 from strop.model import Model, load_model
 from strop.options import TrainOptions
@@ -25,6 +27,23 @@ def sampling(
     with closing(sampler):
         sampler.open(partial(_engine, model, options, source))
         yield sampler
+
+
+def check_room(sampler: Sampler, longest_prompt: int) -> None:
+    """Rows were fitted to the model's context, and an engine apart may have a shorter one."""
+    if not (engine := sampler.engine) or isinstance(engine, LocalEngine):
+        return
+    context, wanted = engine.renderer.context_length, sampler.options.max_completion_length
+    if longest_prompt >= context or min(longest_prompt + wanted, context) > engine.longest:
+        raise StropError(
+            f"Prompts have up to {longest_prompt:,} tokens and completions {wanted:,}, but the "
+            f"engine takes {engine.longest:,} in all. Give it more room, or lower max_length."
+        )
+    if context < min(longest_prompt + wanted, sampler.model.renderer.context_length):
+        say(
+            f"The engine's context of {context:,} tokens ends completions early after prompts of "
+            f"more than {max(context - wanted, 0):,}."
+        )
 
 
 def _span(options: TrainOptions, ranks: Ranks) -> int:

@@ -35,10 +35,8 @@ def start_vllm(placement: Placement, options: EngineOptions, model: str, **fixed
         **_memory(placement, options),
         **options.engine_arguments("vllm", *_NOT_VLLMS),
     }
-    if options.max_step_tokens != EngineOptions.model_fields["max_step_tokens"].default:
-        arguments["max_num_batched_tokens"] = max(
-            options.max_step_tokens, arguments["max_num_seqs"]
-        )
+    for name, tokens in options.step_tokens_as("max_num_batched_tokens").items():
+        arguments[name] = max(tokens, arguments["max_num_seqs"])
     if options.full_determinism and placement.device == "cpu":  # it has no invariant kernels there
         arguments |= {"max_num_seqs": 1, "enable_prefix_caching": False}
     fixed |= {

@@ -130,7 +130,8 @@ class VllmEngine(OutsideEngine):
         return merged, None
 
     def _left_out(self, adapter: str) -> str | None:
-        return left_out(adapter, self.host.call("adaptable_layers"), self._outline)
+        layers = [name for name, _ in self._outline.named_modules()]
+        return left_out(adapter, self.host.call("adaptable_layers", layers=layers), self._outline)
 
     @cached_property
     def _outline(self) -> Any:

@@ -26,6 +26,7 @@ MOST_BATCHES_AHEAD = 64
 @dataclass(eq=False)
 class _Slot:
     number: int
+    place: str
     line: Record  # whole, once no sequences are left
     sequences: list[Sequence] = field(default_factory=list)
     tools: list[Tool] | None = None
@@ -46,14 +47,14 @@ class Answers(Predictor):
         options = self.options
         encoder = Encoder(engine.renderer, options.as_training("grpo"))
         slots, running = deque[_Slot](), list[_Slot]()
-        most_slots = MOST_BATCHES_AHEAD * options.max_batch_size
+        most_slots = MOST_BATCHES_AHEAD * options.sequences_at_once
         with engine.session() as session:
             # A fault of the options, such as a bad schema, is the job's and not each row's.
             session.cancel(session.submit([Request([0], self.sampling)])[0])
             while True:
                 # A second batch waits in the engine, in case all of the first ends in one step.
                 while (
-                    len(session.unfinished) < 2 * options.max_batch_size
+                    len(session.unfinished) < 2 * options.sequences_at_once
                     and len(slots) < most_slots
                     and (row := next(rows, None))
                 ):
@@ -86,9 +87,10 @@ class Answers(Predictor):
             own = {"seed": options.seed << 40 | row.number, "max_new_tokens": reach - len(ids)}
             [sequences] = session.submit([Request(ids, self.sampling.model_copy(update=own))])
         except StropError as error:
+            engine.require_running()
             if reach > engine.longest:  # too small a cache is the job's fault, not the row's
                 raise
-            return _Slot(row.number, self.failure(row, error))
+            return _Slot(row.number, row.row.place, self.failure(row, error))
         line: Record = {"prompt": conversation.written_prompt, "prompt_tokens": len(ids)}
         line |= {"truncated": True} if ids is not whole else {}
         line |= {"reference": conversation.solution} if conversation.solution is not None else {}
@@ -96,12 +98,14 @@ class Answers(Predictor):
             line["reference_tool_calls"] = calls
         if conversation.tools:
             line["tools"] = [tool["function"]["name"] for tool in conversation.tools]
-        return _Slot(
-            row.number, line | self.other_columns(row, conversation), sequences, conversation.tools
-        )
+        line |= self.other_columns(row, conversation)
+        return _Slot(row.number, row.row.place, line, sequences, conversation.tools)
 
     def _finish(self, slot: _Slot, renderer: Renderer) -> None:
         completions = [sequence.completion for sequence in slot.sequences if sequence.completion]
+        for sequence, completion in zip(slot.sequences, completions, strict=True):
+            if sequence.is_abandoned and completion.error:  # once written, it would not be retried
+                raise StropError(f"{slot.place}: {completion.error}")
         samples = [self._details(one, renderer, slot) for one in completions]
         first: Record = {"response": completions[0].text}
         if len(samples) == 1:

@@ -17,7 +17,8 @@ def has_fast_bfloat16() -> bool:
 
 
 def prepare_matrix(weight: Tensor) -> Matrix:
-    if weight.dtype is torch.bfloat16 and has_native_bfloat16():
+    # Without a matrix unit, panels match oneDNN on many rows and beat it on few.
+    if weight.dtype is torch.bfloat16 and "+amx-bf16" in FEATURES and has_native_bfloat16():
         return OneDnnMatrix(weight)
     # On Arm, the platform's BLAS knows the matrix units best.
     return PanelMatrix(weight) if "+avx2" in FEATURES else Matrix(weight)
