@@ -219,7 +219,8 @@ def test_ending_a_rank_leaves_none_of_its_engines_files(llama, notes, tmp_path, 
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
     program = (
-        f"import strop, time; e = strop.load({llama!r}, infer_backend='sglang'); time.sleep(99)"
+        f"import strop, time; e = strop.load({llama!r}, infer_backend='sglang')"
+    program += "; time.sleep(99)"
     )
     with closing(Child("Rank", partial(exec, program), surroundings(), str(tmp_path))):
         until(lambda: (tmp_path / "notes").exists())

@@ -59,9 +59,7 @@ class Child:
             with suppress(psutil.Error):
                 for process in psutil.Process(self.process.pid).children(recursive=True):
                     with suppress(psutil.Error):
-                        if (
-                            "strop.drivers.keeper" not in process.cmdline()
-                        ):  # it tidies up, and ends
+                        if "strop.drivers.keeper" not in process.cmdline():  # it tidies up
                             process.kill()
             self.process.kill()
         self.process.communicate()
