@@ -218,10 +218,8 @@ def test_shared_options_reach_the_engine_or_are_refused(llama, notes, backend, a
 def test_ending_a_rank_leaves_none_of_its_engines_files(llama, notes, tmp_path, monkeypatch):
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
-    program = (
-        f"import strop, time; e = strop.load({llama!r}, infer_backend='sglang')"
+    program = f"import strop, time; e = strop.load({llama!r}, infer_backend='sglang')"
     program += "; time.sleep(99)"
-    )
     with closing(Child("Rank", partial(exec, program), surroundings(), str(tmp_path))):
         until(lambda: (tmp_path / "notes").exists())
         assert list(temporary.glob("strop-sglang-*"))
