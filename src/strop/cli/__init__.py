@@ -17,7 +17,7 @@ from strop.options.serving import ServeOptions
 
 # Each is run by the module of its name, which is imported only then: `--help` must stay quick.
 COMMANDS = {
-    "train": Command("Train a model.", TrainOptions),
+    "train": Command("Train a model.", TrainOptions, {"json": "Print dry_run's report as JSON."}),
     "data": Command(
         "Show what would be trained on.",
         DataOptions,
