@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from strop.errors import StropError
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from strop.inference.results import Results
     from strop.inference.tasks import Classifier, Embedder, Reranker
     from strop.runs.folder import Run
+    from strop.training import Estimate
 
 __all__ = ["StropError", "evaluate", "export", "infer", "load", "load_task", "train"]
 
@@ -25,8 +26,16 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
-def train(config: str | PathLike[str] | None = None, /, **options: Any) -> Run:
-    """Trains a model. Keywords are the options of `strop train`, and override the YAML `config`."""
+@overload
+def train(  # type: ignore[overload-overlap]
+    config: str | PathLike[str] | None = None, /, *, dry_run: Literal[True], **options: Any
+) -> Estimate: ...
+@overload
+def train(config: str | PathLike[str] | None = None, /, **options: Any) -> Run: ...
+def train(config: str | PathLike[str] | None = None, /, **options: Any) -> Run | Estimate:
+    """Trains a model. Keywords are the options of `strop train`, and override the YAML `config`.
+
+    With `dry_run`, it trains nothing, and returns an estimate of the run."""
     from strop.runs.resuming import parse_training
     from strop.training import run_training
 

@@ -1,9 +1,75 @@
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import asdict
+from datetime import timedelta
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
 from strop.cli.parser import Call
+from strop.console import printable
+from strop.errors import StropError
+from strop.runs.folder import json_line
 from strop.runs.resuming import parse_training
+
+if TYPE_CHECKING:
+    from strop.training import Estimate
+
+SHOWN_GROUPS, SHOWN_CHARACTERS = 8, 110
 
 
 def run(call: Call) -> None:
-    options = parse_training(call.options, call.config)
-    from strop.training import run_training
+    as_json = "json" in call.switches
+    with _stdout_to_stderr() if as_json else nullcontext():
+        options = parse_training(call.options, call.config)
+        if as_json and not options.dry_run:
+            raise StropError("--json prints the report of a dry run. Add --dry_run.")
+        from strop.training import Estimate, run_training
 
-    run_training(options)
+        result = run_training(options)
+    if isinstance(result, Estimate):
+        text = json_line(asdict(result)) if as_json else printable("\n".join(_report(result)))
+        print(text.rstrip())
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Rewards and tools may print, and so may the programs that they start."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _report(found: Estimate) -> Iterator[str]:
+    for row, records in islice(groupby(found.groups, itemgetter("row")), SHOWN_GROUPS):
+        group = list(records)
+        prompt = group[0]["prompt"]
+        yield f"Row {row}: {_short(prompt if isinstance(prompt, str) else prompt[-1]['content'])}"
+        for record in group:
+            reward = "none" if record["reward"] is None else f"{record['reward']:.4g}"
+            yield f"  {reward:>7}  {_short(record['completion'])}"
+        yield ""
+    yield f"Rows    {found.rows:,}"
+    yield f"Tokens  {'about ' * bool(found.groups)}{found.tokens:,}"
+    yield f"Steps   {found.steps:,}"
+    yield (
+        f"Memory  about {found.peak_bytes / 1e9:.1f} GB at its peak, of "
+        f"{found.available_bytes / 1e9:.1f} GB free on {found.device}"
+    )
+    yield f"Time    about {timedelta(seconds=round(found.seconds))}, in {found.dtype}"
+    yield from (f"\n{note}" for note in found.notes)
+
+
+def _short(text: object) -> str:
+    line = " ".join(str(text).split())
+    return line if len(line) <= SHOWN_CHARACTERS else f"{line[:60]} ... {line[-45:]}"

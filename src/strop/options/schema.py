@@ -146,6 +146,9 @@ class TrainOptions(
     """The run folder. By default, a new one under `runs/`."""
     overwrite_output_dir: bool = False
     """If `output_dir` holds an earlier run, move that aside instead of stopping."""
+    dry_run: bool = False
+    """Train nothing and write nothing. Report the run's size, its memory and time on this
+    hardware, and in RL a few sampled groups with their rewards."""
     num_train_epochs: PositiveFloat = 1.0
     """Passes over the data."""
     max_steps: PositiveInt | None = None

@@ -1,9 +1,11 @@
 """Puts a run's parts together: first those that can show a mistake without the model."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from strop.console import say
 from strop.data.dataset import Batches
@@ -76,7 +78,7 @@ class Assembly:
 
     def run(self, folder: Path, resumes: bool) -> None:
         writer = claim_folder(folder, resumes, self.options.overwrite_output_dir, self.ranks)
-        with writer, explained(self.ranks), ExitStack() as self._closing:
+        with writer, explained(self.ranks), ExitStack() as closing:
             check_shared(writer, self.data.train.fingerprint, self.ranks)
             writer.update_status(date=self.date.isoformat())
             inputs = (
@@ -86,16 +88,9 @@ class Assembly:
                 save_given_rows(self.preparation, writer)
                 # Defaults wait for the model: an adapter may settle them otherwise.
                 given = self.options.model_fields_set | inputs.keys()
-                writer.write_config(
-                    {n: v for n, v in recorded_config(self.options, inputs).items() if n in given}
-                )
+                writer.write_config({n: v for n, v in self._config(inputs).items() if n in given})
             self.options = sizing.fit_to_ranks(self.options, self.source, self.ranks)
-            parts = self.source, self.renderer, self.options, self.data.added_tokens
-            model = load_model(*parts, self._scoring(), ranks=self.ranks)
-            self.options = sizing.fit_to_model(self.options, model, self.data.train)
-            if self.options.gradient_checkpointing:
-                model.decoder.checkpoint_activations()
-            loop = self._loop(model, writer)
+            loop = closing.enter_context(self.loaded(writer))
             if resumes:
                 loop.resume()
                 save_given_rows(self.preparation, writer)
@@ -103,9 +98,9 @@ class Assembly:
                 writer.append(
                     PROBLEMS, (problem._asdict() for problem in self.preparation.problems)
                 )
-            writer.write_config(config := recorded_config(self.options, inputs))
-            writer.update_status(path=model.decoder.name, data=self.data.train.fingerprint)
-            self._announce(model, writer)
+            writer.write_config(config := self._config(inputs))
+            writer.update_status(path=loop.model.decoder.name, data=self.data.train.fingerprint)
+            self._announce(loop.model, writer)
             reporting = self.options if self.ranks.is_first else ReportOptions()
             with Trackers(reporting, writer.path, config, loop.step + 1) as trackers:
                 loop.run(trackers)
@@ -113,6 +108,21 @@ class Assembly:
                 with writer.publishing(CURVES) as draft:
                     draw_curves(Run(writer.path), draft)
         self.ranks.gather(None)  # no rank returns before the run is whole
+
+    @contextmanager
+    def loaded(self, writer: RunWriter) -> Iterator[Loop]:
+        """The model and any engine, in a loop that is ready to start."""
+        parts = self.source, self.renderer, self.options, self.data.added_tokens
+        model = load_model(*parts, self._scoring(), ranks=self.ranks)
+        self.options = sizing.fit_to_model(self.options, model, self.data.train)
+        if self.options.gradient_checkpointing:
+            model.decoder.checkpoint_activations()
+        with ExitStack() as self._closing:
+            yield self._loop(model, writer)
+
+    def _config(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Without `dry_run`, which is no property of a run: a resume may ask for one."""
+        return {n: v for n, v in recorded_config(self.options, inputs).items() if n != "dry_run"}
 
     def _announce(self, model: Model, writer: RunWriter) -> None:
         trainable = sum(p.numel() for p in model.network.parameters() if p.requires_grad)

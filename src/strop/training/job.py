@@ -2,9 +2,11 @@
 
 import math
 import time
+from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from strop.console import say
 from strop.data.preparation import Preparation
@@ -20,11 +22,17 @@ from strop.runs.replacing import check_not_running, check_replaceable
 from strop.runs.resuming import as_started, is_resumable
 from strop.runs.source import Source, locate
 from strop.runs.trackers import check_trackers
+from strop.training.dry_run.estimate import Estimate
 from strop.training.record import files_read
 
+if TYPE_CHECKING:
+    from strop.training.assembly import Assembly
 
-def run_training(options: TrainOptions) -> Run:
+
+def run_training(options: TrainOptions) -> Run | Estimate:
     check_not_importing()
+    if options.dry_run:
+        return _dry_run(options)
     if launched_size() < 2:
         return run_rank(options, ALONE, may_start_ranks=not launched_size())
     from strop.ranks.joining import Seat, joined
@@ -34,36 +42,73 @@ def run_training(options: TrainOptions) -> Run:
 
 
 def run_rank(given: TrainOptions, ranks: Ranks, may_start_ranks: bool = False) -> Run:
+    folder, options, resumes = _resolve(given, ranks)
+    if resumes and ranks.first(partial(Progress.of, folder)).state == "finished":
+        say(f"The run has finished already. Its model is in {folder / FINAL}")
+        return Run(folder.resolve())
+    assemble = _check_inputs(folder, options, resumes, ranks)
+    if may_start_ranks and (options.nproc > 1 or options.ray_address):
+        return _start_ranks(given.model_copy(update={"output_dir": str(folder)}), options)
+    _mention_unused(given)
+    assemble().run(folder, resumes)
+    say(f"Saved the model in {folder / FINAL}")
+    return Run(folder.resolve())
+
+
+def _dry_run(given: TrainOptions) -> Estimate:
+    if launched_size() > 1:
+        raise StropError("A dry run is one process. Start it without a launcher, and give nproc.")
+    folder, options, resumes = _resolve(given, ALONE)
+    if resumes and Progress.of(folder).state == "finished":
+        raise StropError(f"The run in {folder} has finished, so there is nothing to estimate.")
+    assemble = _check_inputs(folder, options, resumes, ALONE)
+    if options.nproc > 1 or options.ray_address:
+        _check_rereadable(options)
+    _mention_unused(given)
+    assembly = assemble()
+    from strop.training.dry_run.job import estimate_run
+
+    return estimate_run(assembly, folder, resumes)
+
+
+def _resolve(given: TrainOptions, ranks: Ranks) -> tuple[Path, TrainOptions, bool]:
+    """The run's folder, its options, and whether it resumes."""
     default = time.strftime(f"runs/{given.stage}-%Y%m%d-%H%M%S")
-    folder, options = Path(given.output_dir or ranks.gather(default)[0]), given
-    if resumes := given.resume and ranks.first(partial(is_resumable, folder)):
-        options = as_started(given, folder)
-        if ranks.first(partial(Progress.of, folder)).state == "finished":
-            say(f"The run has finished already. Its model is in {folder / FINAL}")
-            return Run(folder.resolve())
+    folder = Path(given.output_dir or ranks.gather(default)[0])
+    resumes = given.resume and ranks.first(partial(is_resumable, folder))
+    return folder, as_started(given, folder) if resumes else given, resumes
+
+
+def _check_inputs(
+    folder: Path, options: TrainOptions, resumes: bool, ranks: Ranks
+) -> Callable[[], "Assembly"]:
+    """Returns the slow part, which reads the rows."""
     preparation, source, world = Preparation(options), locate(options), World(options)
     rewards = load_reward_functions(options.reward_funcs, options)
     metrics = load_reward_functions(options.eval_metrics, options)
     check_trackers(options)
     ranks.first(partial(_check_folder, folder, resumes, options, source, preparation))
-    if may_start_ranks and (options.nproc > 1 or options.ray_address):
-        return _start_ranks(given.model_copy(update={"output_dir": str(folder)}), options)
-    _mention_unused(given)
 
-    from strop.training.assembly import Assembly
+    def assemble() -> "Assembly":
+        from strop.training.assembly import Assembly
 
-    date = ranks.first(lambda: date_of(folder) if resumes else datetime.now())
-    parts = source, preparation, world, rewards, metrics, date
-    Assembly(options, *parts, ranks).run(folder, resumes)
-    say(f"Saved the model in {folder / FINAL}")
-    return Run(folder.resolve())
+        date = ranks.first(lambda: date_of(folder) if resumes else datetime.now())
+        return Assembly(options, source, preparation, world, rewards, metrics, date, ranks)
+
+    return assemble
+
+
+def _check_rereadable(options: TrainOptions) -> None:
+    from strop.ranks.spawning import check_rereadable
+
+    check_rereadable([*options.dataset, *options.val_dataset])
 
 
 def _start_ranks(given: TrainOptions, options: TrainOptions) -> Run:
     from strop.ranks.ray_launch import run_on_ray
-    from strop.ranks.spawning import check_rereadable, run_on_ranks
+    from strop.ranks.spawning import run_on_ranks
 
-    check_rereadable([*options.dataset, *options.val_dataset])
+    _check_rereadable(options)
     folder = Path(given.output_dir or "")
     # Not the time now, since another machine's clock may be behind.
     since = math.nextafter(Progress.of(folder).started, math.inf)

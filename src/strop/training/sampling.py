@@ -22,11 +22,21 @@ from strop.runs.source import Source
 def sampling(
     model: Model, options: TrainOptions, world: World, source: Source
 ) -> Iterator[Sampler]:
-    is_apart = _uses_server(options) or _uses_vllm(options) or model.shards
+    is_apart = samples_elsewhere(options) or model.shards
     sampler = Sampler(model, options, world, _span(options, model.ranks), not is_apart)
     with closing(sampler):
         sampler.open(partial(_engine, model, options, source))
         yield sampler
+
+
+def samples_elsewhere(options: TrainOptions) -> bool:
+    return _uses_server(options) or _uses_vllm(options)
+
+
+def with_own_engine(options: TrainOptions) -> TrainOptions:
+    """The same run, with rollouts from the trainer's own weights."""
+    own = {"infer_backend": "auto", "vllm_mode": "colocate", "async_generate": False}
+    return options.model_copy(update=own | {"sleep_level": 1, "kv_cache_tokens": None})
 
 
 def check_room(sampler: Sampler, longest_prompt: int) -> None:

@@ -59,17 +59,15 @@ def fit_to_ranks(options: TrainOptions, source: Source, ranks: Ranks) -> TrainOp
 
 
 def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOptions:
-    budget = options.micro_batch_tokens or _micro_batch_tokens(model.device)
+    budget = options.micro_batch_tokens or micro_batch_tokens(model.device)
     longest = data.longest + (options.max_completion_length if options.samples_answers else 0)
-    # A gradient and two moments per trainable weight, and on a CPU two layouts of every weight.
-    reserved = 12 * sum(master.numel() for master in model.weights.masters.values())
-    free = free_memory(model.device)
-    if model.device.type == "cpu":
+    reserved, free = optimizer_bytes(model), free_memory(model.device)
+    if model.device.type == "cpu":  # it keeps two layouts of every weight
         reserved += 0 if model.shards else 2 * model.network.num_parameters() * model.dtype.itemsize
         free //= model.ranks.local_size
     available = min(model.ranks.gather(free - reserved)) * ACTIVATION_SHARE
     longest *= 2 if options.stage in ("rm", "dpo", "kto") else 1  # a pair stays together
-    needed = (budget + longest) * _activation_bytes_per_token(model)
+    needed = (budget + longest) * activation_bytes_per_token(model)
     defaults = {"micro_batch_tokens": budget, "gradient_checkpointing": needed > available}
     facts = {"dtype": str(model.dtype).removeprefix("torch."), **_adapter_facts(options, model)}
     return _with_defaults(options, defaults).model_copy(update=facts)
@@ -93,18 +91,26 @@ def _with_defaults(options: Some, defaults: dict[str, Any]) -> Some:
     return options.model_copy(update=unset)
 
 
-def _micro_batch_tokens(device: torch.device) -> int:
+def micro_batch_tokens(device: torch.device) -> int:
     """The fewest that keep the device busy. More would only take memory."""
     on_cpu = min(max(256 * torch.get_num_threads(), 1024), 4096)
     return {"cpu": on_cpu, "mps": 2048, "cuda": 8192}[device.type]
 
 
-def _activation_bytes_per_token(model: Model) -> float:
+def optimizer_bytes(model: Model) -> int:
+    """A gradient and two moments per trainable weight."""
+    return 12 * sum(master.numel() for master in model.weights.masters.values())
+
+
+def activation_bytes_per_token(model: Model, checkpoints: bool = False) -> float:
     config = model.network.config.get_text_config()
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     per_layer = 7 * config.hidden_size + 3 * inner
     unfused = 1 if model.decoder.name == "fused" else 3  # separate ops each keep their inputs
-    return config.num_hidden_layers * per_layer * unfused * model.dtype.itemsize
+    layers, whole = config.num_hidden_layers, per_layer * unfused
+    return (
+        layers * config.hidden_size + whole if checkpoints else layers * whole
+    ) * model.dtype.itemsize
 
 
 def _adapter_facts(options: TrainOptions, model: Model) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """What differs between stages: where a step's samples come from, and which objective they get."""
 
 from strop.training.stages.base import BaseStage, Batch, Stage, State
-from strop.training.stages.policy import GrpoStage, PpoStage
+from strop.training.stages.policy import GrpoStage, PolicyStage, PpoStage
 from strop.training.stages.preference import DpoStage, KtoStage
 from strop.training.stages.supervised import ClassStage, RewardStage, SftStage
 
-__all__ = ["STAGES", "BaseStage", "Batch", "Stage", "State"]
+__all__ = ["STAGES", "BaseStage", "Batch", "PolicyStage", "Stage", "State"]
 
 STAGES: dict[str, type[BaseStage]] = {
     "pt": SftStage,

@@ -45,6 +45,10 @@ class BaseStage(ABC):
     @abstractmethod
     def next_batch(self) -> Batch: ...
 
+    @abstractmethod
+    def trial_batch(self, examples: list[Example]) -> Batch:
+        """For a dry run: it costs what they would in a real step. In RL they have completions."""
+
     def next_examples(self) -> list[Example]:
         self.batches_read += 1
         return self.batches[self.batches_read - 1]
@@ -61,6 +65,9 @@ class Stage(BaseStage):
 
     def next_batch(self) -> Batch:
         return self.batch_of(self.next_examples())
+
+    def trial_batch(self, examples: list[Example]) -> Batch:
+        return self.batch_of(examples)
 
     @abstractmethod
     def batch_of(self, examples: list[Example], held_out: bool = False) -> Batch: ...

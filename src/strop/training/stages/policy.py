@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.background import finished
 from strop.data.dataset import Example
-from strop.data.sample import Sample
+from strop.data.sample import Sample, Sampled
 from strop.data.storing import pack_samples, unpack_samples
 from strop.objectives.grpo import GrpoObjective
 from strop.objectives.ppo import PpoObjective
@@ -34,7 +34,7 @@ def sampling_of(options: TrainOptions) -> SamplingOptions:
     )
 
 
-class _PolicyStage(BaseStage):
+class PolicyStage(BaseStage):
     """A generation is sampled at once, and then trained on part by part, perhaps several times."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -89,6 +89,26 @@ class _PolicyStage(BaseStage):
         rollouts = generation.scored_by(self.collect.scorer)
         return rollouts.groups, rollouts
 
+    def preview(self, examples: list[Example]) -> Rollouts:
+        """What the next generation would hold for these prompts. The run does not move on."""
+        assert self.collect
+        return self.collect.generate(examples, self._upcoming()[1]).scored_by(self.collect.scorer)
+
+    def has_signal(self, groups: list[Group]) -> bool:
+        """Whether the rewards make any completion better than those that it is compared with."""
+        return differs([r.reward for group in groups for r in group if self.is_usable(r)])
+
+    def trial_batch(self, examples: list[Example]) -> Batch:
+        samples = [sample for example in examples for sample in example.samples]
+        for sample in samples:
+            count = len(sample.loss_indices)
+            drawn = np.full(count, -20, np.float32), np.full(count, self.model.vocabulary)
+            sample.sampled = sample.sampled or Sampled(sampling_of(self.options), *drawn)
+        self.prepare([[Rollout(s, float(n), False, {}) for n, s in enumerate(samples)]])
+        for sample in samples:  # one without an advantage would be skipped
+            sample.advantage = sample.advantage if np.any(sample.advantage) else 1.0
+        return Batch(samples, self.objective())
+
     def _upcoming(self) -> tuple[list[Example], SamplingOptions]:
         numbers = range(self.batches_read, self.batches_read + self.options.steps_per_generation)
         seed = {"seed": self.options.seed << 32 | self.batches_read}
@@ -133,7 +153,7 @@ class _PolicyStage(BaseStage):
         self.parts = [[next(samples) for _ in range(size)] for size in facts["part_sizes"]]
 
 
-class GrpoStage(_PolicyStage):
+class GrpoStage(PolicyStage):
     def objective(self) -> Objective:
         options = self.options
         return GrpoObjective(
@@ -162,12 +182,22 @@ class GrpoStage(_PolicyStage):
         best = sorted(drawn, key=lambda group: not _teaches(group))[: len(groups)]
         return best, Rollouts(drawn, metrics)
 
-    def prepare(self, groups: list[Group]) -> dict[str, Any]:
+    def preview(self, examples: list[Example]) -> Rollouts:
+        self._add_advantages((rollouts := super().preview(examples)).groups)
+        return rollouts
+
+    def has_signal(self, groups: list[Group]) -> bool:
+        return any(sample.advantage for sample in self.usable(groups))
+
+    def _add_advantages(self, groups: list[Group]) -> None:
         options, rewards = self.options, [[rollout.reward for rollout in g] for g in groups]
         found = group_advantages(rewards, options.advantage_estimator, str(options.scale_rewards))
         for group, advantages in zip(groups, found, strict=True):
             for rollout, advantage in zip(group, advantages, strict=True):
                 rollout.sample.advantage, rollout.record["advantage"] = advantage or 0.0, advantage
+
+    def prepare(self, groups: list[Group]) -> dict[str, Any]:
+        self._add_advantages(groups)
         samples = list(filter(self.objective().has_gradient, self.usable(groups)))
         self.add_references(samples)
         if self.steps_each > 1:
@@ -176,7 +206,7 @@ class GrpoStage(_PolicyStage):
         return {"equal_reward_fraction": 1 - fmean(map(_teaches, groups))}
 
 
-class PpoStage(_PolicyStage):
+class PpoStage(PolicyStage):
     def objective(self) -> Objective:
         options = self.options
         clips = options.epsilon, options.epsilon_high or options.epsilon
