@@ -3,10 +3,12 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _is_muted = False
+_logs: list[Path] = []
 
 
 def printable(text: str) -> str:
@@ -17,6 +19,19 @@ def printable(text: str) -> str:
 def say(message: str) -> None:
     if not _is_muted:
         print(printable(message), file=sys.stderr, flush=True)
+        for path in _logs:
+            # A full disk is reported by whatever needs it.
+            with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+                print(printable(message), file=file)
+
+
+@contextmanager
+def copied_to(path: Path) -> Iterator[None]:
+    _logs.append(path)
+    try:
+        yield
+    finally:
+        _logs.remove(path)
 
 
 @contextmanager

@@ -7,6 +7,12 @@ class StropError(ValueError):
     """A problem that the user can fix. The command shows its message, without a traceback."""
 
 
+class OptionsError(StropError):
+    """`problems` has a message for each option at fault, and under "" one about several."""
+
+    problems: dict[str, str]
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Says where a problem inside the block is."""

@@ -14,6 +14,7 @@ from strop.options.export import ExportOptions
 from strop.options.inference import ChatOptions, EvalOptions, InferOptions
 from strop.options.rollout import RolloutServerOptions
 from strop.options.serving import ServeOptions
+from strop.options.ui import UiOptions
 
 # Each is run by the module of its name, which is imported only then: `--help` must stay quick.
 COMMANDS = {
@@ -22,7 +23,8 @@ COMMANDS = {
         "Show what would be trained on.",
         DataOptions,
         switches={
-            "json": "Print one line per sample: row, input_ids and labels (-100 for no loss)."
+            "json": "Print one line per sample: row, input_ids and labels (-100 for no loss).",
+            "summary": "Print the report as JSON, with its first problems only.",
         },
     ),
     "infer": Command(
@@ -35,6 +37,7 @@ COMMANDS = {
     "serve": Command("Serve a model with OpenAI's API.", ServeOptions),
     "rollout": Command("Run an engine for a trainer elsewhere.", RolloutServerOptions),
     "export": Command("Write a merged, standalone model.", ExportOptions),
+    "ui": Command("Open the web UI.", UiOptions),
 }
 
 

@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, model_validator
 
-from strop.options.base import JsonObject, OneOrMany, Options, PathText, Rows
+from strop.options.base import JsonObject, OneOrMany, OnlyFor, Options, PathText, Rows
 
 Sources = Annotated[list[PathText | InstanceOf[dict[str, Any]]], Rows]
 Tokens = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
 Stage = Literal["pt", "sft", "rm", "dpo", "kto", "ppo", "grpo"]
+IMITATION = OnlyFor("stage", "pt", "sft")
 
 
 class TokenizerOptions(Options):
@@ -68,9 +69,9 @@ class DataOptions(ReadingOptions, TokenizerOptions):
     truncation_strategy: Literal["drop", "right", "left", "balanced"] = "drop"
     """What happens to longer rows: they are dropped, lose their end or their start, or prompt and
     answer each lose their end. Plain text is split instead."""
-    train_on_prompt: bool = False
+    train_on_prompt: Annotated[bool, IMITATION] = False
     """Put loss on prompts too."""
-    mask_history: bool = False
+    mask_history: Annotated[bool, IMITATION] = False
     """Put loss on a conversation's last answer only."""
     add_tokens: Tokens = []
     """Tokens to add to the vocabulary. Their embeddings are trained."""
@@ -78,7 +79,7 @@ class DataOptions(ReadingOptions, TokenizerOptions):
     """The same, for tokens that are left out of generated text."""
     batch_size: PositiveInt = 16
     """Rows (in RL, prompts) per optimizer step, over all devices."""
-    packing: bool = False
+    packing: Annotated[bool, IMITATION] = False
     """Let `batch_size` count packs of up to `max_length` tokens instead of rows. It changes the
     size of a step, not speed."""
     shuffle: bool = True

@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from strop.console import say
-from strop.errors import StropError, suggestion
+from strop.errors import OptionsError, StropError, suggestion
 from strop.options.base import Options
 from strop.options.data import TokenizerOptions
 from strop.options.foreign import translate
@@ -71,10 +71,13 @@ def _check(schema: type[Schema], values: dict[str, Any], keys: dict[str, str]) -
         return schema(**values)
     except ValidationError as error:
         # A union reports each of its members; the first complaint per option is enough.
-        problems: dict[Any, str] = {}
+        problems: dict[str, str] = {}
         for problem in sorted(error.errors(), key=lambda p: p["type"] != "extra_forbidden"):
-            problems.setdefault(problem["loc"][:1], _describe(schema, problem, keys))
-        raise StropError("\n".join(problems.values())) from None
+            name = str(problem["loc"][0]) if problem["loc"] else ""
+            problems.setdefault(name, _describe(schema, problem, keys))
+        refusal = OptionsError("\n".join(problems.values()))
+        refusal.problems = problems
+        raise refusal from None
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

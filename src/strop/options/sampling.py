@@ -9,7 +9,10 @@ BEAM_KEYWORDS = "num_beams", "n", "max_new_tokens", "min_new_tokens", "repetitio
 
 
 class DistributionOptions(Options):
-    """What turns a model's logits into the distribution that is sampled from."""
+    """Sampling
+
+    What turns a model's logits into the distribution that is sampled from.
+    """
 
     temperature: Annotated[float, Field(ge=0), RL] = 1.0
     """Divides the logits. 0 is greedy."""
@@ -41,7 +44,10 @@ class DistributionOptions(Options):
 
 
 class SamplingOptions(DistributionOptions):
-    """The keywords of `Engine.generate`."""
+    """Completions
+
+    The keywords of `Engine.generate`.
+    """
 
     n: Annotated[int, Field(ge=1)] = 1
     """Completions per prompt."""

@@ -13,9 +13,9 @@ from pydantic import (
 )
 
 from strop.options.base import OneOrMany, OnlyFor, Options
+from strop.options.data import IMITATION
 
 LORA, FREEZE, PREFIX = (OnlyFor("tuner_type", name) for name in ("lora", "freeze", "prefix"))
-IMITATION = OnlyFor("stage", "pt", "sft")
 
 
 def _split_at_commas(names: list[str]) -> list[str]:

@@ -101,6 +101,7 @@ class Collector:
         logprobs = [logprob for episode in episodes for logprob in episode.logprobs]
         metrics = {
             "completion_tokens": len(logprobs),
+            "completion_length": len(logprobs) / len(episodes),
             "cut_off_fraction": fmean(episode.finish_reason == "length" for episode in episodes),
             "rollout_seconds": drawing.seconds + time.perf_counter() - started,
         }

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from strop.runs.folder import Record, Run
+from strop.runs.series import thinned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,11 +68,7 @@ def _draw_line(axes: "Axes", points: Points, label: str, color: str, marker: str
     steps, values = np.array(points, dtype=float).T
     if len(points) > _MOST_POINTS:
         # The line shows the means of stretches of steps, and a band keeps their spikes in sight.
-        stretches = np.array_split(values, _MOST_POINTS)
-        steps = np.array([part.mean() for part in np.array_split(steps, _MOST_POINTS)])
-        values, low, high = np.array(
-            [(part.mean(), part.min(), part.max()) for part in stretches]
-        ).T
+        steps, values, low, high = thinned(steps, values, _MOST_POINTS)
         axes.fill_between(steps, low, high, color=color, alpha=0.25, linewidth=0)
     marker = marker if len(points) <= _MOST_MARKERS else ""
     axes.plot(steps, values, label=label, color=color, marker=marker, markersize=4, linewidth=1.2)

@@ -4,9 +4,10 @@ import json
 import os
 import re
 import shutil
+import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain
@@ -16,11 +17,12 @@ from typing import Any, NamedTuple
 import yaml
 from safetensors import SafetensorError
 
+from strop.console import copied_to
 from strop.errors import StropError, first_line
 
 FORMAT_VERSION = 1
 CONFIG, STATUS, PROBLEMS, FINAL = "config.yaml", "status.json", "problems.jsonl", "final"
-CHECKPOINTS, CURVES = "checkpoints", "curves.png"
+CHECKPOINTS, CURVES, MESSAGES = "checkpoints", "curves.png", "strop.log"
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 COMPLETIONS, VALIDATION_COMPLETIONS = "completions.jsonl", "validation_completions.jsonl"
 _LOGS = PROBLEMS, METRICS, VALIDATION, COMPLETIONS, VALIDATION_COMPLETIONS
@@ -103,6 +105,7 @@ class RunWriter:
             "format_version": FORMAT_VERSION,
             "state": "running",
             "step": 0,
+            "host": socket.gethostname(),
             "pid": os.getpid(),
             "started": time.time(),
         }
@@ -121,9 +124,12 @@ class RunWriter:
             raise StropError(f"Can't use {path} as the run folder: {error.strerror}.") from None
 
     def __enter__(self) -> "RunWriter":
+        self._copying = ExitStack()
+        self._copying.enter_context(copied_to(self.path / MESSAGES))  # other ranks say nothing
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._copying.close()
         if error is None:
             self.update_status(state="finished")
         elif isinstance(error, KeyboardInterrupt):

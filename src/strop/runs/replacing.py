@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
-import psutil
-
 from strop.console import say
 from strop.errors import StropError
 from strop.runs.folder import STATUS, Progress, check_free
+from strop.runs.processes import is_alive
 
 # What runs of Strop, and of tools built on Transformers' Trainer, leave in their folder.
 _TRACES = (STATUS, "adapter_config.json", "trainer_state.json", "trainer_log.jsonl", "checkpoint-*")
@@ -25,7 +24,7 @@ def check_replaceable(folder: Path, inputs: Iterable[Path]) -> None:
 
 
 def check_not_running(folder: Path) -> None:
-    if _is_running(Progress.of(folder)):
+    if (job := Progress.of(folder)).state == "running" and is_alive(job.pid, job.started):
         raise StropError(f"The run in {folder} is still going. Choose another output_dir.")
 
 
@@ -44,14 +43,3 @@ def move_aside(folder: Path) -> None:
 
 def _holds_run(folder: Path) -> bool:
     return any(any(folder.glob(trace)) for trace in _TRACES)
-
-
-def _is_running(job: Progress) -> bool:
-    if job.state != "running":
-        return False
-    try:
-        process = psutil.Process(job.pid)
-        # A process that started later only has the same number.
-        return process.create_time() <= job.started + 1 and process.status() != "zombie"
-    except (OSError, ValueError, psutil.Error):
-        return False

@@ -7,11 +7,11 @@ KEEP_ALIVE = 75  # seconds: longer than clients', so that they never reuse a con
 PATIENCE = 3  # seconds for the last replies to be sent
 
 
-def http_server(app: ASGIApp) -> uvicorn.Server:
+def http_server(app: ASGIApp, has_lifespan: bool = False) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         ws="none",
-        lifespan="off",
+        lifespan="on" if has_lifespan else "off",
         proxy_headers=False,
         access_log=False,
         log_level="warning",

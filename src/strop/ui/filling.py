@@ -1,0 +1,133 @@
+"""From what a form holds to a checked command, and from a config to what a form holds."""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from strop.data.reading.catalog import read_catalog
+from strop.errors import OptionsError, StropError
+from strop.options import parse_options
+from strop.options.base import Options
+from strop.options.foreign import translate
+from strop.options.parsing import unknown_option
+from strop.ui.fields import SECRET, default_of, entered, shown
+from strop.ui.folders import DATASETS, MODELS, Folders
+
+Values = dict[str, Any]
+
+
+@dataclass
+class Filled:
+    """`values` are those that apply and are not defaults, as text."""
+
+    command: str
+    hidden: set[str]
+    values: Values = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)  # by option
+    options: Options | None = None
+
+    @property
+    def arguments(self) -> list[str]:
+        return [self.command, *(word for flag in self._flags() for word in flag)]
+
+    @property
+    def command_line(self) -> str:
+        return " \\\n  ".join([f"strop {self.command}", *map(shlex.join, self._flags())])
+
+    @property
+    def config(self) -> Values:
+        typed = dict(self.options or ())
+        return {name: typed.get(name, text) for name, text in self.values.items() if name != SECRET}
+
+    @property
+    def yaml(self) -> str:
+        return yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+
+    def _flags(self) -> list[list[str]]:
+        flags = []
+        for name, value in self.values.items():
+            words = value if isinstance(value, list) else [value]
+            if any(word.startswith("-") for word in words):  # or it would be taken for a flag
+                flags += [[f"--{name}={word}"] for word in words]
+            elif name != SECRET:
+                flags.append([f"--{name}", *words])
+        return [flag for flag in flags if not flag[0].startswith(f"--{SECRET}=")]
+
+
+@dataclass(frozen=True)
+class Blank:
+    """A command's form, apart from its widgets."""
+
+    command: str
+    schema: type[Options]
+    folders: Folders
+    names: list[str]
+    # Options that the schema can't rule out, but that mean nothing beside these others.
+    idle: Callable[[Values], set[str]] = lambda _: set()
+
+    def filled(self, held: Mapping[str, Any]) -> Filled:
+        fields = self.schema.model_fields
+        given: Values = {
+            n: v for n in self.names if (v := entered(n, fields[n], held.get(n))) is not None
+        }
+        deciding = self.schema.model_construct(**given)
+        hidden = {name for name in self.names if not deciding.applies(name)} | self.idle(given)
+        filled = Filled(self.command, hidden)
+        catalog = None
+        for name in sorted(
+            given.keys() - hidden, key=lambda n: (n != "dataset_dir", self.names.index(n))
+        ):
+            try:
+                filled.values[name] = self.folders.resolved(name, given[name], catalog)
+                catalog = Path(filled.values[name]) if name == "dataset_dir" else catalog
+            except (StropError, OSError, ValueError) as error:
+                filled.values[name], filled.problems[name] = given[name], str(error)
+        if not catalog and not filled.problems and self._names_an_entry(filled.values):
+            filled.values["dataset_dir"] = str(self.folders.datasets)
+        self._check(filled)
+        return filled
+
+    def holding(self, config: Mapping[str, Any]) -> tuple[Values, list[str]]:
+        """What each widget holds for a config, which may be another tool's, and notes on it."""
+        translation = translate(self.schema, config, {})
+        settings, fields = translation.settings, self.schema.model_fields
+        unknown = [unknown_option(name, self.schema) for name in settings if name not in fields]
+        if refusals := translation.refusals + unknown:
+            raise StropError("\n".join(refusals))
+        held = {
+            n: shown(n, fields[n], settings.value(n, default_of(fields[n]))) for n in self.names
+        }
+        for name in held.keys() & {*MODELS, *DATASETS}:
+            held[name] = self._shortened(held[name])
+        typed = {name: setting.value for name, setting in settings.items()}
+        return held, translation.notices(self.schema.model_construct(**typed))
+
+    def _shortened(self, value: Any) -> Any:
+        return (
+            list(map(self._shortened, value))
+            if isinstance(value, list)
+            else self.folders.short_name(value)
+        )
+
+    def _names_an_entry(self, values: Values) -> bool:
+        datasets = [re.sub(r"#\d+$", "", one) for name in DATASETS for one in values.get(name, [])]
+        return bool(datasets and read_catalog(self.folders.datasets).keys() & datasets)
+
+    def _check(self, filled: Filled) -> None:
+        try:
+            filled.options = parse_options(self.schema, filled.values)
+        except StropError as error:
+            problems = error.problems if isinstance(error, OptionsError) else {"": str(error)}
+            for name, message in problems.items():
+                filled.problems.setdefault(name or self._blamed(message, filled), message)
+
+    def _blamed(self, message: str, filled: Filled) -> str:
+        """Of the options that a message names, the first. The stage is rarely the mistake."""
+        named = [word for word in re.findall(r"\w+", message) if word in self.names]
+        named = sorted((n for n in named if n not in filled.hidden), key=lambda n: n == "stage")
+        return named[0] if named else self.names[0]

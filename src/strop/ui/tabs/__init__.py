@@ -1,0 +1,1 @@
+"""Each has a function `build`, which lays a tab out and connects its events."""

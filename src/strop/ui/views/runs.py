@@ -1,0 +1,122 @@
+"""The list of runs, one run's progress, and how several differ."""
+
+import time
+
+import numpy as np
+
+from strop.runs.folder import METRICS
+from strop.runs.series import read_series
+from strop.ui.folders import Folders
+from strop.ui.markup import Html, button, duration, figures, notice, number, table, tag
+from strop.ui.views.charts import COLOURS, READ
+from strop.ui.watching import Watched
+from strop.ui.words import t
+
+STATES = {
+    "starting": t("starting"),
+    "running": t("running"),
+    "stopping": t("stopping"),
+    "stopped": t("stopped"),
+    "failed": t("failed"),
+    "finished": t("finished"),
+}
+RECENT_STEPS = 20
+
+
+def badge(state: str) -> Html:
+    state = state if state in STATES else "failed"
+    return tag(f"span.badge.{state}", STATES[state], data_state=state)
+
+
+def clock(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def log_box(text: str) -> Html:
+    return tag("div.log", tag("pre", text.rstrip()))
+
+
+def run_list(runs: list[Watched], chosen: list[str]) -> Html:
+    if not runs:
+        return notice(t("No runs yet. Start one under Train, or with `strop train`."))
+
+    def entry(run: Watched) -> Html:
+        place = chosen.index(run.name) if run.name in chosen else None
+        style = f"compare.run-{place % COLOURS}" if place is not None else "compare"
+        facts = run.config.get("stage", "sft"), _steps(run), clock(run.started)
+        label = [
+            tag("strong", run.name),
+            badge(run.state),
+            tag("small", " · ".join(map(str, facts))),
+        ]
+        toggle = button("+" if place is None else "✓", "compare", run.name, style)
+        return tag(
+            "li.chosen" if place is not None else "li",
+            toggle,
+            button(label, "show", run.name, "entry"),
+        )
+
+    return tag("ul.runs", map(entry, runs))
+
+
+def run_card(run: Watched, folders: Folders) -> Html:
+    series, total = read_series(run.path / METRICS, READ), run.status.get("max_steps")
+    seconds, tokens = (series[name][-RECENT_STEPS:] for name in ("seconds", "tokens"))
+    shown = [(t("Step"), _steps(run))]
+    if np.nansum(seconds):
+        if run.state == "running" and total:
+            left = np.nanmean(seconds) * (total - run.progress.step)
+            shown.append((t("Time left"), duration(left)))
+        shown.append((t("Time in steps"), duration(np.nansum(series["seconds"]))))
+        shown.append(
+            (t("Tokens per second"), number(round(np.nansum(tokens) / np.nansum(seconds))))
+        )
+    actions = [
+        run.state in ("starting", "running") and button(t("Stop and save"), "stop", run.name),
+        run.state in ("stopped", "failed") and button(t("Resume"), "resume", run.name),
+        not (run.is_active or run.status) and button(t("Dismiss"), "forget", run.name),
+    ]
+    about = run.config.get("stage", "sft"), folders.short_name(str(run.config.get("model", "")))
+    return tag(
+        "div.card",
+        tag(
+            "header",
+            tag("h3", run.name),
+            badge(run.state),
+            tag("small", " · ".join(map(str, about))),
+            actions,
+        ),
+        tag("progress", value=run.progress.step, max=total or 1),
+        figures(shown),
+        run.state == "failed" and notice(run.cause, kind="problem"),
+    )
+
+
+def differences(runs: list[Watched], folders: Folders) -> Html:
+    """The options in which they differ, or all of a single run's."""
+
+    def text(value: object) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(text, value))
+        return "-" if value is None else folders.short_name(str(value))
+
+    names = dict.fromkeys(name for run in runs for name in run.config if name != "output_dir")
+    rows = [[name, *(text(run.config.get(name)) for run in runs)] for name in names]
+    if len(runs) == 1:
+        cells = (
+            tag("div", tag("small", name), tag("span", value))
+            for name, value in rows
+            if value not in ("-", "", "{}")
+        )
+        return tag("div.options", cells)
+    if not (rows := [row for row in rows if len({*row[1:]}) > 1]):
+        return notice(t("These runs have the same options."))
+    heads = (tag(f"span.run-{i % COLOURS}", run.name) for i, run in enumerate(runs))
+    return table([t("Option"), *heads], rows)
+
+
+def _steps(run: Watched) -> str:
+    total = run.status.get("max_steps")
+    return (
+        f"{run.progress.step:,} / {total:,}" if isinstance(total, int) else f"{run.progress.step:,}"
+    )
