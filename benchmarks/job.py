@@ -3,7 +3,7 @@
 import importlib
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,10 +18,13 @@ class Job:
     data: str
     dtype: str
     scratch: str
+    steps: int | None = None  # that are timed, if not the workload's own
+    dry_run: bool = False  # Strop then writes its estimate to `estimate.json`
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS[self.workload_name]
+        workload = WORKLOADS[self.workload_name]
+        return replace(workload, timed_steps=self.steps or workload.timed_steps)
 
     @cached_property
     def conversations(self) -> list[Messages]:

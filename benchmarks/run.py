@@ -10,6 +10,7 @@ import tempfile
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -71,12 +72,14 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def measure(contestant: str, workload: str, arguments: argparse.Namespace) -> Result | None:
+def measure(
+    contestant: str, workload: str, arguments: argparse.Namespace, **settings: Any
+) -> Result | None:
+    """`settings` are further fields of the Job."""
     dtype = arguments.dtype if contestant == "strop" else arguments.peer_dtype
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(
-            contestant, workload, arguments.model, str(arguments.data.resolve()), dtype, scratch
-        )
+        data = str(arguments.data.resolve())
+        job = Job(contestant, workload, arguments.model, data, dtype, scratch, **settings)
         command = [python_for(contestant), HERE / "job.py", json.dumps(asdict(job))]
         log, result = Path(scratch, "log"), Path(scratch, "result.json")
         with log.open("w") as output:
@@ -88,6 +91,9 @@ def measure(contestant: str, workload: str, arguments: argparse.Namespace) -> Re
         if not result.exists():
             print(f"{contestant} failed on {workload}:\n{log.read_text()[-3000:]}", file=sys.stderr)
             return None
+        if job.dry_run:
+            found = json.loads(Path(scratch, "estimate.json").read_text())
+            return Result(found["tokens"], found["seconds"], found["peak_bytes"])
         return Result(**json.loads(result.read_text()), peak_bytes=peak)
 
 

@@ -1,8 +1,12 @@
+import json
 import time
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import strop
 from job import Job
+from strop.training import Estimate
 from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, reward_by_position
 
 
@@ -70,7 +74,11 @@ def _train(job: Job, **options: Any) -> tuple[int, float]:
         lora_rank=LORA_RANK,
         lora_alpha=LORA_ALPHA,
         learning_rate=LEARNING_RATE,
+        dry_run=job.dry_run,
         **options,
     )
+    if isinstance(run, Estimate):
+        Path(job.scratch, "estimate.json").write_text(json.dumps(asdict(run)))
+        return run.tokens, run.seconds
     timed = run.metrics[job.workload.warmup_steps :]
     return sum(step["tokens"] for step in timed), sum(step["seconds"] for step in timed)
