@@ -85,7 +85,7 @@ class CompletionLog:
         self.file.seek(max(offset - 1, 0))
         if offset:
             self.file.readline()
-        return (json.loads(line) for line in self.file if line.endswith(b"\n"))
+        yield from (json.loads(line) for line in self.file if line.endswith(b"\n"))
 
 
 def grouped(records: Iterable[Record]) -> Iterator[Group]:

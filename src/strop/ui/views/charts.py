@@ -52,7 +52,9 @@ def charts(runs: list[Path], smoothing: float, most: int | None = None) -> Html:
                     points = series["step"][known], series[name][known]
                     own.append(Curve(colour % COLOURS, *points, file == VALIDATION))
     found = [(name, own) for name, own in curves.items() if own][:most]
-    return tag("div.charts", (_chart(name, own, smoothing) for name, own in found))
+    return tag(
+        "div.charts", (_chart(n, own, smoothing * (n != "learning_rate")) for n, own in found)
+    )
 
 
 def smoothed(values: np.ndarray, weight: float) -> np.ndarray:

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+from strop.options import TrainOptions
 from strop.runs.folder import METRICS
 from strop.runs.series import read_series
 from strop.ui.folders import Folders
@@ -93,7 +94,7 @@ def run_card(run: Watched, folders: Folders) -> Html:
 
 
 def differences(runs: list[Watched], folders: Folders) -> Html:
-    """The options in which they differ, or all of a single run's."""
+    """The options in which they differ, or in which a single run differs from the defaults."""
 
     def text(value: object) -> str:
         if isinstance(value, list):
@@ -103,11 +104,9 @@ def differences(runs: list[Watched], folders: Folders) -> Html:
     names = dict.fromkeys(name for run in runs for name in run.config if name != "output_dir")
     rows = [[name, *(text(run.config.get(name)) for run in runs)] for name in names]
     if len(runs) == 1:
-        cells = (
-            tag("div", tag("small", name), tag("span", value))
-            for name, value in rows
-            if value not in ("-", "", "{}")
-        )
+        defaults = {name: text(info.default) for name, info in TrainOptions.model_fields.items()}
+        own = ((name, value) for name, value in rows if value != defaults.get(name))
+        cells = (tag("div", tag("small", name), tag("span", value)) for name, value in own)
         return tag("div.options", cells)
     if not (rows := [row for row in rows if len({*row[1:]}) > 1]):
         return notice(t("These runs have the same options."))

@@ -1,0 +1,61 @@
+import json
+import os
+import time
+
+import numpy as np
+import pytest
+
+import strop
+from rollout_servers import until
+from strop.ui.jobs import Jobs
+from strop.ui.views.charts import charts, smoothed
+from strop.ui.views.runs import run_card
+from strop.ui.watching import Runs
+from support import sums
+
+
+@pytest.fixture
+def runs(folders):
+    return Runs(folders, Jobs(folders.runs))
+
+
+def test_a_run_from_a_terminal_shows_up_with_its_log(folders, runs, llama):
+    strop.train(model=llama, dataset=sums(4), output_dir="runs/team/<b>", max_steps=3, val_size=1)
+    (run,) = runs.all()
+    assert (run.name, run.state) == ("team/<b>", "finished")
+    assert "step 3/3" in run.log
+    assert "team/&lt;b&gt;" in (card := run_card(run, folders)) and "<b>" not in card
+    assert 'data-metric="loss" data-points="3"' in charts([run.path], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "state"),
+    [
+        ({}, "running"),
+        ({"started": 1}, "failed"),  # another process has its number now
+        ({"started": 1, "host": "another", "updated": time.time()}, "running"),
+        ({"host": "another", "updated": 1}, "failed"),
+        ({"state": "failed", "error": "Why."}, "failed"),
+        ({"step": "damaged"}, "failed"),
+    ],
+)
+def test_a_run_whose_process_is_gone_has_failed(folders, runs, changes, state):
+    status = {"state": "running", "step": 1, "pid": os.getpid(), "started": time.time()} | changes
+    (folders.runs / "one").mkdir()
+    (folders.runs / "one/status.json").write_text(json.dumps(status))
+    (run,) = runs.all()
+    assert f'data-state="{state}"' in run_card(run, folders)
+    assert (run.cause == "Why.") == ("error" in changes)
+
+
+def test_a_job_that_never_made_its_folder_has_failed_with_its_cause(folders, runs):
+    arguments = ["train", "--model", "m", "--dataset", "missing.jsonl"]
+    runs.start(arguments, {"output_dir": str(folders.runs / "early")})
+    with pytest.raises(strop.StropError, match="still going"):
+        runs.resume(runs.named("early"))
+    until(lambda: runs.named("early").state == "failed")
+    assert runs.all()[0].cause.startswith("Can't read the dataset missing.jsonl")
+
+
+def test_smoothing_does_not_pull_the_first_values_to_zero():
+    assert smoothed(np.array([4.0, 1.0, 1.0]), 0.5) == pytest.approx([4, 2, 2.5 / 1.75])
