@@ -57,7 +57,9 @@ def main() -> None:
                 visitor.page.wait_for_timeout(1000)
                 started = time.perf_counter()
                 act()
-                script = "([where, text]) => document.querySelector(where)?.textContent.includes(text)"
+                script = (
+                    "([where, text]) => document.querySelector(where)?.textContent.includes(text)"
+                )
                 visitor.page.wait_for_function(script, arg=[selector, text])
                 print(f"| {title} | {time.perf_counter() - started:.2f} |", flush=True)
 
@@ -68,7 +70,9 @@ def main() -> None:
             timed("Its last rollouts", lambda: visitor.tab("Rollouts"), "#rollouts", "Step 100000")
             timed("Another step", typing("step", "31416"), "#rollouts", "Step 31416 of")
             timed("One prompt through training", typing("row", "77"), "#rollouts", "Row 77 through")
-            timed("A search of all completions", typing("search", RARE_TEXT), "#rollouts", RARE_TEXT)
+            timed(
+                "A search of all completions", typing("search", RARE_TEXT), "#rollouts", RARE_TEXT
+            )
             expect(visitor.page.locator("#rollouts .group")).to_have_count(PROMPTS)
 
 

@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from rollout_servers import until
 from strop.ui.jobs import Jobs
 
-PATIENCE = 60_000  # milliseconds
+PATIENCE = 30_000  # milliseconds
 QUIET_BROWSER = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -32,7 +32,9 @@ class WebUi:
         """Again after `kill`, it listens on the same port."""
         command = [sys.executable, "-m", "strop", "ui", "--port", str(self.port), *self.flags]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(command, cwd=self.folder, stderr=log, env=self.variables)
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, stderr=log, env=self.variables
+            )
 
         def address():
             assert self.process.poll() is None, self.log.read_text()
@@ -54,7 +56,7 @@ def web_ui(folder, *flags, **settings):
         yield ui
     finally:
         for job in Jobs(ui.runs).of_kind("*"):
-            job.stop()
+            job.kill()
         ui.kill()
 
 

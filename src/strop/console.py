@@ -1,9 +1,10 @@
 """Messages for the person at the terminal. They go to stderr, so that stdout can be piped."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -43,3 +44,17 @@ def muted(is_muted: bool) -> Iterator[None]:
         yield
     finally:
         _is_muted = False
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Rewards and tools may print, and so may the programs that they start."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -119,6 +119,41 @@ def test_nothing_outside_the_given_folders_is_reached(folders, tmp_path, name, v
         folders.resolved("adapters", [f"name={tmp_path / 'private'}"])
 
 
+def test_neither_commas_nor_a_config_get_past_the_checks(folders):
+    held = ENOUGH | {"stage": "grpo", "reward_funcs": ["accuracy,code_tests"]}
+    assert blank(folders).filled(held).problems.keys() == {"reward_funcs"}
+    for config in {"system": "private/note.txt"}, {"external_plugins": ["private/rewards.py"]}:
+        with pytest.raises(StropError, match="outside the folders"):
+            blank(folders).holding({"train_type": "lora"} | config)
+
+
+def test_a_config_loses_nothing_in_silence(folders):
+    for name in "resume", "dry_run":
+        with pytest.raises(StropError, match=f"The form has no {name}"):
+            blank(folders).holding({name: True})
+    config = {
+        "system": "",
+        "top_k": 5,
+        "reward_regex": "Answer: ",
+        "stop": "x",
+        "eval_metrics": "regex",
+    }
+    held, notes = blank(folders).holding(config)
+    assert notes == ["These are empty or don't apply, and are left out: system, top_k."]
+    values = blank(folders).filled(held).values
+    assert values == {"reward_regex": "Answer: ", "stop": ["x"], "eval_metrics": ["regex"]}
+
+
+def test_a_model_is_not_taken_for_a_run_of_its_name(folders, tmp_path):
+    for folder in "models/same", "runs/same", "models/other":
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "config.json").touch()
+    folders = Folders(UiOptions(model_dir="models"))
+    path = str(tmp_path / "models/same")
+    assert choices.models(folders)[:2] == ["other", path]
+    assert blank(folders).holding({"model": path})[0]["model"] == path
+
+
 def test_code_can_be_allowed(folders):
     filled = blank(Folders(UiOptions(allow_code=True))).filled(ENOUGH | {"trust_remote_code": True})
     assert filled.options.trust_remote_code
@@ -133,6 +168,7 @@ def test_a_key_is_in_no_command(folders):
 def test_datasets_are_offered_for_the_stages_that_they_fit(folders, tmp_path):
     write_rows(tmp_path / "data/pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
     write_rows(tmp_path / "data/prompts.jsonl", [{"prompt": "a"}])
+    (tmp_path / "data/\udcd6\udcd0.jsonl").write_bytes((tmp_path / "data/pairs.jsonl").read_bytes())
     (tmp_path / "data/broken.parquet").write_text("no")
     upload = folders.keep_upload(tmp_path / write_rows(tmp_path / "dataset_info.json", sums(1)))
     assert (

@@ -1,12 +1,15 @@
 import json
 import os
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import strop
 from rollout_servers import until
+from strop.runs.folder import RunWriter
+from strop.runs.processes import identity_of
 from strop.ui.jobs import Jobs
 from strop.ui.views.charts import charts, smoothed
 from strop.ui.views.runs import run_card
@@ -32,7 +35,8 @@ def test_a_run_from_a_terminal_shows_up_with_its_log(folders, runs, llama):
     ("changes", "state"),
     [
         ({}, "running"),
-        ({"started": 1}, "failed"),  # another process has its number now
+        ({"started": 1, "since_boot": 0}, "failed"),  # another process has its number now
+        ({"started": 1}, "running"),  # the clock was set
         ({"started": 1, "host": "another", "updated": time.time()}, "running"),
         ({"host": "another", "updated": 1}, "failed"),
         ({"state": "failed", "error": "Why."}, "failed"),
@@ -40,7 +44,8 @@ def test_a_run_from_a_terminal_shows_up_with_its_log(folders, runs, llama):
     ],
 )
 def test_a_run_whose_process_is_gone_has_failed(folders, runs, changes, state):
-    status = {"state": "running", "step": 1, "pid": os.getpid(), "started": time.time()} | changes
+    status = {"state": "running", "step": 1, "started": time.time()} | identity_of(os.getpid())
+    status |= changes
     (folders.runs / "one").mkdir()
     (folders.runs / "one/status.json").write_text(json.dumps(status))
     (run,) = runs.all()
@@ -55,6 +60,26 @@ def test_a_job_that_never_made_its_folder_has_failed_with_its_cause(folders, run
         runs.resume(runs.named("early"))
     until(lambda: runs.named("early").state == "failed")
     assert runs.all()[0].cause.startswith("Can't read the dataset missing.jsonl")
+
+
+def test_a_job_that_was_to_replace_a_run_is_started_again_and_not_that_run(folders, runs, llama):
+    old = strop.train(model=llama, dataset=sums(4), output_dir="runs/old", max_steps=1)
+    runs.start(arguments := ["train", "--overwrite_output_dir"], {"output_dir": str(old.path)})
+    runs.named("old").job.kill()
+    assert runs.named("old").state == "stopped"
+    runs.resume(runs.named("old"))
+    (job := runs.named("old").job).kill()
+    assert job.arguments == arguments
+    job.forget()
+    assert runs.named("old").state == "finished"
+
+
+def test_a_damaged_metric_leaves_the_run_resumable(folders, runs):
+    with suppress(KeyboardInterrupt), RunWriter(folders.runs / "cut"):
+        (folders.runs / "cut/metrics.jsonl").write_text("\0\0\0\n")
+        raise KeyboardInterrupt
+    assert 'data-action="resume"' in run_card(runs.named("cut"), folders)
+    assert "metrics.jsonl" in charts([folders.runs / "cut"], 0)
 
 
 def test_smoothing_does_not_pull_the_first_values_to_zero():

@@ -2,11 +2,12 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import nullcontext
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from strop.cli.parser import Call
-from strop.console import printable
+from strop.console import printable, stdout_to_stderr
 from strop.options import parse_options
 from strop.options.inference import EvalOptions
 from strop.options.scaling import launched_size
@@ -24,7 +25,8 @@ def run(call: Call) -> None:
     options = parse_options(EvalOptions, call.options, call.config)
     from strop.inference.evaluation import run_evaluation
 
-    report = run_evaluation(options)
+    with stdout_to_stderr() if "json" in call.switches else nullcontext():
+        report = run_evaluation(options)
     if not is_first_process():
         return
     if "json" in call.switches:

@@ -15,6 +15,8 @@ from strop.options.foreign.names import NATIVE, is_known
 from strop.options.foreign.table import RENAMED, SEVERAL_WORDS
 from strop.options.parsing import unknown_option
 
+_KEPT = "\0"  # goes before a value of `--`, which argparse would drop
+
 
 @dataclass(frozen=True)
 class Command:
@@ -63,6 +65,7 @@ def parse_command(commands: dict[str, Command], arguments: list[str]) -> Call:
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
+        subparser.register("type", None, lambda value: value.removeprefix(_KEPT))
         _add_flags(subparser, command)
         _add_unlisted_flags(subparser, command, arguments)
 
@@ -86,7 +89,7 @@ def _with_underscores(argument: str) -> str:
     flag, equals, value = argument.partition("=")
     if not flag.startswith("--") or " " in flag:
         return argument
-    return f"--{flag[2:].replace('-', '_')}{equals}{value}"
+    return f"--{flag[2:].replace('-', '_')}{equals}{_KEPT * (value == '--')}{value}"
 
 
 def _add_flags(parser: argparse.ArgumentParser, command: Command) -> None:

@@ -1,9 +1,7 @@
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import nullcontext
 from dataclasses import asdict
 from datetime import timedelta
 from itertools import groupby, islice
@@ -11,7 +9,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from strop.cli.parser import Call
-from strop.console import printable
+from strop.console import printable, stdout_to_stderr
 from strop.errors import StropError
 from strop.runs.folder import json_line
 from strop.runs.resuming import parse_training
@@ -24,7 +22,7 @@ SHOWN_GROUPS, SHOWN_CHARACTERS = 8, 110
 
 def run(call: Call) -> None:
     as_json = "json" in call.switches
-    with _stdout_to_stderr() if as_json else nullcontext():
+    with stdout_to_stderr() if as_json else nullcontext():
         options = parse_training(call.options, call.config)
         if as_json and not options.dry_run:
             raise StropError("--json prints the report of a dry run. Add --dry_run.")
@@ -34,20 +32,6 @@ def run(call: Call) -> None:
     if isinstance(result, Estimate):
         text = json_line(asdict(result)) if as_json else printable("\n".join(_report(result)))
         print(text.rstrip())
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Rewards and tools may print, and so may the programs that they start."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
 
 
 def _report(found: Estimate) -> Iterator[str]:

@@ -23,6 +23,10 @@ from strop.options.tuning import QuantizationOptions, TuningOptions
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Backend = Literal["auto", "builtin", "transformers", "vllm", "sglang", "lmdeploy"]
+_SHAPE_GREEDY_ANSWERS = """
+    stop min_new_tokens repetition_penalty presence_penalty frequency_penalty int8_weights
+    max_batch_size max_step_tokens kv_cache_tokens speculative_model num_speculative_tokens
+"""
 Scheduler = Literal[
     "linear",
     "cosine",
@@ -180,6 +184,10 @@ class TrainOptions(
         elif self.reward_funcs or self.reward_model:
             raise ValueError(f"A reward needs stage grpo or ppo. In {self.stage}, use eval_metrics")
         return self
+
+    def applies(self, name: str) -> bool:
+        writes_answers = bool(self.eval_metrics) and not self.samples_answers
+        return (writes_answers and name in _SHAPE_GREEDY_ANSWERS.split()) or super().applies(name)
 
     def _check_rollouts(self) -> None:
         if not (self.reward_funcs or self.reward_model or self.environment):

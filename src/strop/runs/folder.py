@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +18,7 @@ from safetensors import SafetensorError
 
 from strop.console import copied_to
 from strop.errors import StropError, first_line
+from strop.runs.processes import identity_of
 
 FORMAT_VERSION = 1
 CONFIG, STATUS, PROBLEMS, FINAL = "config.yaml", "status.json", "problems.jsonl", "final"
@@ -105,8 +105,7 @@ class RunWriter:
             "format_version": FORMAT_VERSION,
             "state": "running",
             "step": 0,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
+            **identity_of(os.getpid()),
             "started": time.time(),
         }
         if resumes:

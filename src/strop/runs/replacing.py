@@ -6,7 +6,7 @@ from pathlib import Path
 
 from strop.console import say
 from strop.errors import StropError
-from strop.runs.folder import STATUS, Progress, check_free
+from strop.runs.folder import STATUS, Progress, Run, check_free
 from strop.runs.processes import is_alive
 
 # What runs of Strop, and of tools built on Transformers' Trainer, leave in their folder.
@@ -24,7 +24,7 @@ def check_replaceable(folder: Path, inputs: Iterable[Path]) -> None:
 
 
 def check_not_running(folder: Path) -> None:
-    if (job := Progress.of(folder)).state == "running" and is_alive(job.pid, job.started):
+    if Progress.of(folder).state == "running" and is_alive(Run(folder).status):
         raise StropError(f"The run in {folder} is still going. Choose another output_dir.")
 
 

@@ -10,7 +10,7 @@ import httpx
 from strop.data.conversation import Message
 from strop.errors import StropError
 from strop.options.data import TokenizerOptions
-from strop.runs.source import locate, starting_model
+from strop.runs.source import locate, run_of, starting_model
 from strop.ui.jobs import Job, Jobs
 
 BASE, TUNED = "base", "tuned"
@@ -37,6 +37,8 @@ def load_models(jobs: Jobs, model: str, title: str, trusts: bool) -> None:
         if base
         else []
     )
+    if template := run_of(source).get("chat_template"):
+        start.append(f"--chat_template={template}")
     if base and source.adapter:  # on one copy of the weights
         serve([BASE, TUNED], *start, f"--adapters={TUNED}={source.adapter}")
         return
@@ -47,7 +49,7 @@ def load_models(jobs: Jobs, model: str, title: str, trusts: bool) -> None:
 
 def unload_models(jobs: Jobs) -> None:
     for job in jobs.of_kind("chat"):
-        job.stop()
+        job.kill()
         job.forget()
 
 

@@ -39,9 +39,9 @@ def datasets(folders: Folders, stage: str, task_type: str = "causal_lm") -> list
         for folder, files in _walk(top)
         if not _MODEL_FILES & {*files} and STATUS not in files
         for name in files
-        if kind_of(name) in SUFFIXES and name != CATALOG and not name.startswith(".")
+        if kind_of(name) in SUFFIXES and name != CATALOG
     )
-    files = {folders.short_name(path): path for path in islice(found, MOST_FILES)}
+    files = {folders.offered("dataset", path): path for path in islice(found, MOST_FILES)}
     entries: dict[str, Path] = {}
     with suppress(StropError):  # the form says what is wrong with it, once a dataset is chosen
         entries = dict.fromkeys(read_catalog(folders.datasets), folders.datasets / CATALOG)
@@ -66,7 +66,7 @@ def models(folders: Folders) -> list[str]:
     tops = folders.runs / EXPORTS, *folders.models
     local = [folder for top in tops for folder, files in _walk(top) if _MODEL_FILES & {*files}]
     cached = sorted(path.name for path in Path(HF_HUB_CACHE).glob("models--*"))
-    names = [folders.short_name(path) for path in filter(None, [*tuned, *local])]
+    names = [folders.offered("model", path) for path in filter(None, [*tuned, *local])]
     return names + [name.removeprefix("models--").replace("--", "/") for name in cached]
 
 
@@ -104,5 +104,10 @@ def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its files. It goes into neither runs nor hidden folders."""
     for name, below, files in os.walk(top, followlinks=True):
         is_last = STATUS in files or len(Path(name).relative_to(top).parts) == DEEPEST
-        below[:] = [] if is_last else sorted(one for one in below if not one.startswith("."))
-        yield Path(name), sorted(files)
+        below[:] = [] if is_last else sorted(filter(_is_shown, below))
+        yield Path(name), sorted(filter(_is_shown, files))
+
+
+def _is_shown(name: str) -> bool:
+    """A name that is not UTF-8 can't be sent to the page."""
+    return not name.startswith(".") and name.encode(errors="ignore").decode() == name

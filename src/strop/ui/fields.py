@@ -22,6 +22,7 @@ _OFFERED = {
     "speculative_model": ["ngram"],
 }
 UNSET = "-"
+_VERBATIM = "system", "reward_regex", "regex", "grammar"  # spaces at their ends count
 
 
 def widget(name: str, info: FieldInfo, is_visible: bool) -> Any:
@@ -73,7 +74,7 @@ def entered(name: str, info: FieldInfo, held: Any) -> str | list[str] | None:
         return None
     if isinstance(held, list):
         return [str(item) for item in held]
-    return _text(held) if name == "system" else _text(held).strip() or None
+    return _text(held) if name in _VERBATIM else _text(held).strip() or None
 
 
 def _text(value: Any) -> str:

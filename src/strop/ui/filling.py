@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from strop.errors import OptionsError, StropError
 from strop.options import parse_options
 from strop.options.base import Options
 from strop.options.foreign import translate
+from strop.options.foreign.settings import Level, as_list, plain
 from strop.options.parsing import unknown_option
 from strop.ui.fields import SECRET, default_of, entered, shown
-from strop.ui.folders import DATASETS, MODELS, Folders
+from strop.ui.folders import CODE, DATASETS, MODELS, Folders
 
 Values = dict[str, Any]
 
@@ -94,25 +96,36 @@ class Blank:
 
     def holding(self, config: Mapping[str, Any]) -> tuple[Values, list[str]]:
         """What each widget holds for a config, which may be another tool's, and notes on it."""
+        self._check_files_read(config)
         translation = translate(self.schema, config, {})
         settings, fields = translation.settings, self.schema.model_fields
         unknown = [unknown_option(name, self.schema) for name in settings if name not in fields]
         if refusals := translation.refusals + unknown:
             raise StropError("\n".join(refusals))
-        held = {
-            n: shown(n, fields[n], settings.value(n, default_of(fields[n]))) for n in self.names
-        }
-        for name in held.keys() & {*MODELS, *DATASETS}:
-            held[name] = self._shortened(held[name])
+        if "dataset_dir" in settings and settings["dataset_dir"].level == Level.DEFAULT:
+            del settings["dataset_dir"]  # the page has its own
         typed = {name: setting.value for name, setting in settings.items()}
-        return held, translation.notices(self.schema.model_construct(**typed))
+        changed = [n for n, value in typed.items() if plain(value) != plain(default_of(fields[n]))]
+        if lacking := [settings[name].key for name in changed if name not in self.names]:
+            raise StropError(f"The form has no {lacking[0]}. Remove it, or use a terminal.")
+        held = {n: shown(n, fields[n], typed.get(n, default_of(fields[n]))) for n in self.names}
+        for name in held.keys() & {*MODELS, *(() if held.get("dataset_dir") else DATASETS)}:
+            offered = partial(self.folders.offered, name)
+            held[name] = [*map(offered, held[name])] if name in DATASETS else offered(held[name])
+        notes, kept = translation.notices(self.schema.model_construct(**typed)), self.filled(held)
+        written = [name for name in changed if settings[name].level != Level.DEFAULT]
+        if lost := [settings[name].key for name in written if name not in kept.values]:
+            notes.append(f"These are empty or don't apply, and are left out: {', '.join(lost)}.")
+        return held, notes
 
-    def _shortened(self, value: Any) -> Any:
-        return (
-            list(map(self._shortened, value))
-            if isinstance(value, list)
-            else self.folders.short_name(value)
-        )
+    def _check_files_read(self, config: Mapping[str, Any]) -> None:
+        """ms-swift's configs name files that are read as the config is."""
+        for key, value in config.items():
+            for file in map(str, as_list(value) if value else ()):
+                if key.endswith("external_plugins") or (
+                    key.endswith("system") and file.endswith(".txt")
+                ):
+                    self.folders.check_file(file)
 
     def _names_an_entry(self, values: Values) -> bool:
         datasets = [re.sub(r"#\d+$", "", one) for name in DATASETS for one in values.get(name, [])]
@@ -125,6 +138,16 @@ class Blank:
             problems = error.problems if isinstance(error, OptionsError) else {"": str(error)}
             for name, message in problems.items():
                 filled.problems.setdefault(name or self._blamed(message, filled), message)
+            return
+        # Parsing may make several names of one, as at commas.
+        for name in filled.values.keys() & {*CODE, *DATASETS, *MODELS}:
+            try:
+                catalog = filled.values.get("dataset_dir")
+                self.folders.resolved(
+                    name, getattr(filled.options, name) or [], catalog and Path(catalog)
+                )
+            except (StropError, OSError, ValueError) as error:
+                filled.problems.setdefault(name, str(error))
 
     def _blamed(self, message: str, filled: Filled) -> str:
         """Of the options that a message names, the first. The stage is rarely the mistake."""

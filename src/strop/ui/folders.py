@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class Folders:
     def __init__(self, options: UiOptions) -> None:
         self.datasets, self.runs = _absolute(options.dataset_dir), _absolute(options.runs_dir)
         self.models = [_absolute(folder) for folder in options.model_dir]
+        self._given = self.datasets, self.runs, *self.models
         self.allows_code = options.allow_code
         named = [self.datasets] * ("dataset_dir" in options.model_fields_set)
         if missing := [folder for folder in named + self.models if not folder.is_dir()]:
@@ -74,11 +76,23 @@ class Folders:
         return path
 
     def short_name(self, path: str | Path) -> str:
-        """What a form would call it."""
+        """For showing. See `offered`."""
         for folder in self.runs, *self.models, self.datasets:
             if folder in Path(path).parents:
                 return Path(path).relative_to(folder).as_posix()
         return str(path)
+
+    def offered(self, name: str, path: str | Path, catalog: Path | None = None) -> str:
+        """The short name, unless this option would take it for something else."""
+        with suppress(StropError, ValueError):
+            if self.resolved(name, short := self.short_name(path), catalog) == str(path):
+                return short
+        return str(path)
+
+    def check_file(self, name: str) -> None:
+        """For one that is opened as it is written."""
+        if not self._is_given(_absolute(name)):
+            raise StropError(f"{name} is outside the folders that this page may reach.")
 
     def keep_upload(self, upload: Path) -> str:
         """Its name gets a prefix, so it can't pass for a model's config or a dataset_info.json."""
@@ -94,6 +108,9 @@ class Folders:
             raise StropError(f"Can't keep {upload.name}: {error.strerror}.") from None
         return self.short_name(target)
 
+    def _is_given(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self._given))
+
     def _dataset(self, text: str, catalog: Path) -> str:
         name = re.sub(r"#\d+$", "", text)
         if name in read_catalog(catalog):
@@ -103,10 +120,9 @@ class Folders:
 
     def _found(self, text: str, stem: str, starts: list[Path], may_be_on_hub: bool = True) -> str:
         """`stem` is the part of the text that names files. It may be a pattern."""
-        given = self.datasets, self.runs, *self.models
         for start in *starts, Path():
             path, files = (_absolute(start / os.path.expanduser(n)) for n in (text, stem))  # noqa: PTH111
-            is_given = all(any(map(one.is_relative_to, given)) for one in (path, files))
+            is_given = self._is_given(path) and self._is_given(files)
             matches = glob.iglob(str(files), recursive=True)  # noqa: PTH207
             if is_given and (os.path.lexists(path) or next(matches, None)):
                 return str(path)
@@ -117,5 +133,5 @@ class Folders:
             return text
         raise StropError(
             f"There is no {text} in the folders that this page may reach: "
-            f"{', '.join(map(str, given))}. `strop ui --help` says how to give it others."
+            f"{', '.join(map(str, self._given))}. `strop ui --help` says how to give it others."
         )

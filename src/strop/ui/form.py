@@ -40,6 +40,7 @@ class Form:
         self._rest, self._hidden_at_first = rest, self.blank.filled({}).hidden
         self.widgets: dict[str, Any] = {}
         self._containers: dict[Any, list[str]] = {}
+        self._contents: dict[Any, Any] = {}  # of each fold
         # What was last sent for each widget, so that only changes are.
         self._sent = gr.State({})
 
@@ -49,7 +50,13 @@ class Form:
 
     @property
     def outputs(self) -> list[Any]:
-        return [*self.widgets.values(), *self._containers, self._sent, self.command_box]
+        return [
+            *self.widgets.values(),
+            *self._containers,
+            *self._contents.values(),
+            self._sent,
+            self.command_box,
+        ]
 
     def add_fields(self, names: Sequence[str], style: str = "fields") -> None:
         with gr.Row(elem_classes=style):
@@ -64,11 +71,14 @@ class Form:
         everything = {**(folds or {}), ADVANCED: [n for n in self._rest if n not in taken]}
         for title, own in everything.items():
             own = [name for name in dict.fromkeys(own) if name in self._rest]
-            with self._container(gr.Accordion, own, label=title, open=False):
+            fold = self._container(gr.Accordion, own, label=title, open=False)
+            # Each widget that is drawn slows the whole page, so these wait until they are wanted.
+            with fold, gr.Column(visible=False) as self._contents[fold]:
                 for heading, names in self._groups(own):
                     with self._container(gr.Column, names, elem_classes="section"):
                         gr.HTML(tag("h4", t(heading)), apply_default_css=False)
                         self.add_fields(names)
+            fold.expand(lambda: gr.update(visible=True), None, self._contents[fold], **QUIETLY)
 
     def add_command(self) -> None:
         self.command_box = gr.Textbox(
@@ -131,8 +141,9 @@ class Form:
             sent[number] = not filled.hidden.issuperset(names)
             if sent[number] != before:
                 updates[container] = gr.update(visible=sent[number])
-            if is_final and isinstance(container, gr.Accordion) and filled.problems.keys() & names:
+            if is_final and container in self._contents and filled.problems.keys() & names:
                 updates[container] = gr.update(visible=True, open=True)
+                updates[self._contents[container]] = gr.update(visible=True)
         return updates | {self._sent: sent, self.command_box: filled.command_line}
 
     def _groups(self, names: list[str]) -> list[tuple[str, list[str]]]:

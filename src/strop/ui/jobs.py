@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from strop.errors import StropError
-from strop.runs.processes import is_alive
+from strop.runs.processes import identity_of, is_alive, is_here
 
 JOBS, RECORD, LOG, OUTPUT, EXIT_CODE = ".jobs", "job.json", "log", "output", "exit-code"
 STOP_ASKED = "stop-asked"
-TAIL_BYTES = 2**14
+TAIL_BYTES, PATIENCE = 2**14, 10
 NO_WORD = "The process ended without saying why. It may have been killed, perhaps for memory."
 
 
@@ -30,12 +30,15 @@ class Job:
     kind: str
     arguments: list[str]
     facts: dict[str, Any]  # for the page
-    pid: int
-    started: float
+    process: dict[str, Any]  # see `runs.processes`
+
+    @property
+    def started(self) -> float:
+        return self.process["started"]
 
     @property
     def is_alive(self) -> bool:
-        return is_alive(self.pid, self.started)
+        return is_alive(self.process)
 
     @property
     def ended(self) -> float:
@@ -67,7 +70,7 @@ class Job:
 
     @property
     def output(self) -> Any:
-        """The JSON that it has printed last, if any. A reward may print too."""
+        """The JSON that it has printed last, if any."""
         with suppress(OSError, ValueError, IndexError):
             return json.loads((self.folder / OUTPUT).read_bytes().splitlines()[-1])
         return None
@@ -84,8 +87,18 @@ class Job:
         """A run saves a checkpoint first."""
         with suppress(OSError):
             if self.is_alive:
-                os.kill(self.pid, signal.SIGTERM)
+                os.kill(self.process["pid"], signal.SIGTERM)
                 (self.folder / STOP_ASKED).touch()
+
+    def kill(self) -> None:
+        """Returns once it has ended, and its memory is free."""
+        with suppress(OSError):
+            if self.is_alive:
+                (self.folder / STOP_ASKED).touch()
+                os.killpg(self.process["pid"], signal.SIGKILL)
+                deadline = time.monotonic() + PATIENCE
+                while self.is_alive and time.monotonic() < deadline:
+                    time.sleep(0.02)
 
     def forget(self) -> None:
         if not self.is_alive:
@@ -112,8 +125,10 @@ class Jobs:
                     env=variables,
                     start_new_session=True,  # Ctrl-C in the UI's terminal is not for it
                 )
+            job = Job(
+                folder, kind, arguments, facts, identity_of(process.pid) | {"started": time.time()}
+            )
             threading.Thread(target=process.wait, daemon=True).start()
-            job = Job(folder, kind, arguments, facts, process.pid, time.time())
             (draft := folder / f".{RECORD}").write_text(json.dumps(vars(job) | {"folder": None}))
             draft.replace(folder / RECORD)
         except (OSError, ValueError) as error:
@@ -121,11 +136,12 @@ class Jobs:
         return job
 
     def of_kind(self, *kinds: str) -> list[Job]:
-        """The newest first."""
+        """The newest first. Another machine's are left out until they have ended."""
         jobs = []
         for path in (path for kind in kinds for path in self._folder.glob(f"{kind}-*/{RECORD}")):
             with suppress(OSError, ValueError, TypeError):
                 jobs.append(Job(**json.loads(path.read_bytes()) | {"folder": path.parent}))
+        jobs = [job for job in jobs if is_here(job.process) or (job.folder / EXIT_CODE).exists()]
         return sorted(jobs, key=lambda job: -job.started)
 
     def named(self, name: str) -> Job | None:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import yaml
 
 from strop.errors import StropError
 from strop.runs.folder import CONFIG, MESSAGES, Progress, Record, Run
-from strop.runs.processes import is_alive
+from strop.runs.processes import is_alive, is_here
 from strop.ui.choices import run_folders
 from strop.ui.folders import Folders
 from strop.ui.jobs import NO_WORD, Job, Jobs, tail
@@ -48,7 +47,9 @@ class Watched:
     def job(self) -> Job | None:
         """Unless the run has been started from a terminal since."""
         job, progress = self.last_job, self.progress
-        is_own = job and (job.is_alive or progress.pid == job.pid or progress.started < job.ended)
+        is_own = job and (
+            job.is_alive or progress.pid == job.process["pid"] or progress.started < job.ended
+        )
         return job if is_own else None
 
     @property
@@ -60,7 +61,7 @@ class Watched:
         """starting, running, stopping, stopped, failed or finished."""
         job, recorded = self.job, self.progress.state
         if job and (state := job.state) != "finished":
-            is_training = self.progress.started >= job.started and "max_steps" in self.status
+            is_training = not self.is_unclaimed and "max_steps" in self.status
             return "starting" if state == "running" and not is_training else state
         return "failed" if recorded == "running" and not self._is_alive else recorded or "failed"
 
@@ -77,19 +78,20 @@ class Watched:
         return self.job.log if self.job else tail(self.path / MESSAGES)
 
     @property
-    def _is_here(self) -> bool:
-        return self.status.get("host", socket.gethostname()) == socket.gethostname()
+    def is_unclaimed(self) -> bool:
+        """Whether its job has not got as far as the folder, which may hold an earlier run."""
+        return bool(self.job and self.progress.started < self.job.started)
 
     @property
     def _is_alive(self) -> bool:
-        if self._is_here:
-            return is_alive(self.progress.pid, self.progress.started)
+        if is_here(self.status):
+            return is_alive(self.status)
         return time.time() - self.status.get("updated", 0) < LONGEST_SILENCE
 
     def stop(self) -> None:
         if self.job:
             self.job.stop()
-        elif self.is_active and not self._is_here:
+        elif self.is_active and not is_here(self.status):
             raise StropError(f"The run is on the machine {self.status['host']}. Stop it there.")
         elif self.is_active:
             try:
@@ -106,7 +108,7 @@ class Runs:
         """The newest first. A job counts before it has made its folder, or if it never does."""
         jobs = self._last_jobs()
         paths = {*run_folders(self._folders)}
-        paths |= {path for path, job in jobs.items() if job.state != "finished"}
+        paths |= {path for path, job in jobs.items() if job.state != "finished" or path.exists()}
         runs = (Watched(path, self._folders.short_name(path), jobs.get(path)) for path in paths)
         return sorted(runs, key=lambda run: -run.started)
 
@@ -124,9 +126,9 @@ class Runs:
             job.forget()
 
     def resume(self, run: Watched) -> None:
-        """One that ended before its first step starts again."""
+        """One that ended before it had options of its own starts again."""
         arguments = ["train", "--resume", "--output_dir", str(run.path)]
-        if not (run.path / CONFIG).exists() and run.job:
+        if run.job and (run.is_unclaimed or not (run.path / CONFIG).exists()):
             arguments = run.job.arguments
         self.start(arguments, run.config | {"output_dir": str(run.path)})
 

@@ -13,7 +13,7 @@ from strop.ui.jobs import Jobs
 from strop.ui.markup import Html, notice
 from strop.ui.watching import Runs
 
-QUIETLY: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
+QUIETLY: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "queue": False}
 LATEST_ONLY = QUIETLY | {"trigger_mode": "always_last"}
 SECONDS_BETWEEN_LOOKS = 1.5
 _REPORT_CLICKS = """

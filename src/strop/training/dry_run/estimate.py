@@ -1,6 +1,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+NO_SIGNAL = (
+    "No sampled group has any signal: its completions get equal rewards, or none, so nothing would "
+    "be learnt from them. Check the rewards, or try easier prompts or longer completions."
+)
+
 
 @dataclass(frozen=True)
 class Estimate:

@@ -13,7 +13,7 @@ from strop.ranks.joining import take_gpu
 from strop.runs.folder import Onlooker
 from strop.training import sizing
 from strop.training.assembly import Assembly
-from strop.training.dry_run.estimate import Estimate
+from strop.training.dry_run.estimate import NO_SIGNAL, Estimate
 from strop.training.dry_run.gauge import Gauge
 from strop.training.dry_run.rehearsal import Rehearsal
 from strop.training.failures import explained
@@ -51,7 +51,7 @@ def estimate_run(assembly: Assembly, folder: Path, resumes: bool) -> Estimate:
     if loop.step:
         notes.append(f"The time is that of the steps after step {loop.step:,}.")
     if found.has_signal is False:
-        notes.insert(0, _NO_SIGNAL)
+        notes.insert(0, NO_SIGNAL)
     if peak > gauge.available:
         notes.insert(0, _TOO_LARGE.format(peak / 1e9, gauge.available / 1e9))
     return Estimate(
@@ -69,10 +69,6 @@ def estimate_run(assembly: Assembly, folder: Path, resumes: bool) -> Estimate:
     )
 
 
-_NO_SIGNAL = (
-    "No sampled group has any signal: its completions get equal rewards, or none, so nothing would "
-    "be learnt from them. Check the rewards, or try easier prompts or longer completions."
-)
 _TOO_LARGE = (
     "The run may not fit: it needs about {:.1f} GB, and {:.1f} GB are free. Lower "
     "micro_batch_tokens or kv_cache_tokens, or set gradient_checkpointing."

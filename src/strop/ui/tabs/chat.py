@@ -28,6 +28,9 @@ def build(place: Place) -> None:
         )
         load = gr.Button("Load", variant="primary", scale=1, min_width=110)
         unload = gr.Button("Unload", scale=1, min_width=110)
+    trust = gr.Checkbox(
+        label="trust_remote_code", visible=place.folders.allows_code, elem_classes="field"
+    )
     problems, servers = board("chat-problems"), board("chat-servers")
     shown = board("chat-talks")
     with gr.Row(elem_classes="controls"):
@@ -55,21 +58,32 @@ def build(place: Place) -> None:
 
     gr.on(place.openings, offer, model, model, **QUIETLY)
     place.watch(partial(_servers, place), [], servers)
-    load.click(reporting(partial(_load, place)), model, problems, **QUIETLY)
+    load.click(reporting(partial(_load, place)), [model, trust], problems, **QUIETLY)
     unload.click(partial(unload_models, place.jobs), **QUIETLY)
     inputs, outputs = (
         [talks, message, system, temperature, length],
         [talks, message, shown, problems],
     )
-    sending = gr.on([send.click, message.submit], partial(_send, place), inputs, outputs, **QUIETLY)
+    sending = gr.on(
+        [send.click, message.submit],
+        partial(_send, place),
+        inputs,
+        outputs,
+        **QUIETLY | {"queue": True},
+    )
     forgetting = [clear.click, load.click, unload.click]
     gr.on(forgetting, lambda: ({}, ""), None, [talks, shown], cancels=sending, **QUIETLY)
 
 
-def _load(place: Place, name: str | None) -> Html:
+def _load(place: Place, name: str | None, trusts: bool) -> Html:
     if not name:
         return notice(t("Choose a run or a model first."), kind="problem")
-    load_models(place.jobs, place.folders.resolved("model", name), name, place.folders.allows_code)
+    load_models(
+        place.jobs,
+        place.folders.resolved("model", name),
+        name,
+        trusts and place.folders.allows_code,
+    )
     return Html()
 
 

@@ -37,7 +37,7 @@ def _evaluations(place: Place, opened: str) -> Html:
     name, _, page = opened.partition(" ")
 
     def result(job: Job) -> Any:
-        if job.is_alive or not (report := job.output):
+        if job.state != "finished" or not (report := job.output):
             return None
         own = job.folder.name
         if own == name or (not name and job == jobs[0]):

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from rich.filesize import decimal
 
 from strop.options.export import ExportOptions
 from strop.ui.folders import EXPORTS
@@ -36,7 +37,5 @@ def _files(job: Job) -> Any:
     if job.state != "finished":
         return None
     folder = Path(job.facts["options"]["output_dir"])
-    files = [
-        [p.name, f"{p.stat().st_size / 1e6:,.2f}"] for p in sorted(folder.glob("*")) if p.is_file()
-    ]
-    return [tag("p", tag("code", folder)), table([t("File"), "MB"], files)]
+    files = [[p.name, decimal(p.stat().st_size)] for p in sorted(folder.glob("*")) if p.is_file()]
+    return [tag("p", tag("code", folder)), table([t("File"), t("Size")], files)]

@@ -9,6 +9,7 @@ import gradio as gr
 from strop.ui.fields import SECRET
 from strop.ui.filling import Filled
 from strop.ui.form import Form
+from strop.ui.jobs import Job
 from strop.ui.widgets import QUIETLY, Place, board
 
 
@@ -47,12 +48,17 @@ def launcher(
         gr.on(place.openings, lambda name: name or new_name(), box, box, **QUIETLY)
 
 
+def act_on_job(job: Job, action: str) -> None:
+    if action in (actions := {"stop": job.stop, "kill": job.kill, "forget": job.forget}):
+        actions[action]()
+
+
 def job_board(place: Place, name: str, look: Callable[..., Any], *inputs: Any) -> gr.HTML:
     """For `views.jobs.job_list`."""
 
     def act(click: gr.EventData) -> None:
         if job := place.jobs.named(click.subject):
-            job.stop() if click.action == "stop" else job.forget()
+            act_on_job(job, click.action)
 
     jobs = board(name)
     jobs.click(act, **QUIETLY)

@@ -5,6 +5,7 @@ import gradio as gr
 
 from strop.errors import StropError
 from strop.ui.markup import Html, escaped, notice, tag
+from strop.ui.tabs.launching import act_on_job
 from strop.ui.views.charts import charts
 from strop.ui.views.runs import differences, log_box, run_card, run_list
 from strop.ui.widgets import QUIETLY, Place, board
@@ -43,13 +44,16 @@ def act_on_run(place: Place, card: gr.HTML, problems: gr.HTML) -> Any:
 
     def act(click: gr.EventData) -> Html:
         try:
+            if job := place.jobs.named(click.subject):  # a preview
+                act_on_job(job, click.action)
+                return Html()
             run = place.runs.named(click.subject)
             if click.action == "stop":
                 run.stop()
             elif click.action == "resume":
                 place.runs.resume(run)
-            elif click.action == "forget" and run.last_job:
-                run.last_job.forget()
+            elif run.job:
+                act_on_job(run.job, click.action)
         except StropError as error:
             return notice(error, kind="problem")
         return Html()

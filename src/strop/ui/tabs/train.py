@@ -20,7 +20,7 @@ from strop.options.tuning import TuningOptions
 from strop.runs.folder import check_free
 from strop.ui.filling import Filled, Values
 from strop.ui.form import Form
-from strop.ui.markup import Html, escaped, notice, tag
+from strop.ui.markup import Html, button, escaped, notice, tag
 from strop.ui.tabs.runs import act_on_run
 from strop.ui.views.charts import charts
 from strop.ui.views.previews import data_view, estimate_view
@@ -106,6 +106,7 @@ def build(place: Place) -> None:
             filled.values["output_dir"] = str(place.folders.among_runs(_new_name()))
         if "overwrite_output_dir" not in filled.values:
             check_free(Path(filled.values["output_dir"]))
+        _end_previews(place)
         place.runs.start(filled.arguments, filled.config)
         return {name_box: _new_name()}
 
@@ -148,11 +149,15 @@ def _load(form: Form, notes: Any, upload: str) -> dict[Any, Any]:
     }
 
 
-def _preview(place: Place, kind: str, filled: Filled) -> dict[Any, Any]:
-    """It replaces the one before."""
+def _end_previews(place: Place) -> None:
+    """What follows sizes itself by the memory that is free."""
     for job in place.jobs.of_kind(*PREVIEWS):
-        job.stop()
+        job.kill()
         job.forget()
+
+
+def _preview(place: Place, kind: str, filled: Filled) -> dict[Any, Any]:
+    _end_previews(place)
     own = {name: value for name, value in filled.values.items() if name in DataOptions.model_fields}
     summary = [*replace(filled, command="data", values=own).arguments, "--summary"]
     place.jobs.start(
@@ -163,7 +168,13 @@ def _preview(place: Place, kind: str, filled: Filled) -> dict[Any, Any]:
 
 def _latest(place: Place) -> Html:
     """What the last of the three buttons has led to."""
-    if not (jobs := place.jobs.of_kind("train", *PREVIEWS)):
+    jobs = place.jobs.of_kind("train", *PREVIEWS)
+    is_gone = (
+        jobs
+        and jobs[0].kind == "train"
+        and not (place.folders.runs / jobs[0].facts["name"]).exists()
+    )
+    if not jobs or (is_gone and jobs[0].state == "finished"):
         return notice(t("Choose a model and a dataset. That is enough to start."))
     if (job := jobs[0]).kind == "train":
         run = place.runs.named(job.facts["name"])
@@ -175,6 +186,9 @@ def _latest(place: Place) -> Html:
             if job.kind == "data"
             else t("Trying the model on this machine...")
         )
-        return escaped([notice(tag("span.spinner"), waiting), bool(job.log) and log_box(job.log)])
+        head = tag(
+            "header", tag("span.spinner"), waiting, button(t("Stop"), "kill", job.folder.name)
+        )
+        return escaped([head, bool(job.log) and log_box(job.log)])
     failure = job.state == "failed" and notice(job.cause, kind="problem")
     return escaped([failure, job.output and PREVIEWS[job.kind](job.output, place.folders)])

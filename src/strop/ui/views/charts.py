@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from strop.errors import StropError
 from strop.runs.folder import METRICS, VALIDATION
 from strop.runs.series import read_series, thinned
-from strop.ui.markup import Html, number, tag
+from strop.ui.markup import Html, notice, number, tag
 from strop.ui.words import t
 
 TITLES = {
@@ -44,7 +45,10 @@ def charts(runs: list[Path], smoothing: float, most: int | None = None) -> Html:
     curves: dict[str, list[Curve]] = {name: [] for name in TITLES}
     for colour, run in enumerate(runs):
         for file in METRICS, VALIDATION:
-            series = read_series(run / file, READ)
+            try:
+                series = read_series(run / file, READ)
+            except StropError as error:
+                return notice(error, kind="problem")
             with np.errstate(all="ignore"):
                 series = series | {"speed": series["tokens"] / series["seconds"]}
             for name, own in curves.items():

@@ -9,6 +9,10 @@ from strop.ui.views.runs import badge, clock, log_box
 from strop.ui.words import t
 
 SERVERS = "serve", "rollout", "chat"
+ACTIONS = {
+    **dict.fromkeys(("starting", "running"), (t("Stop"), "stop")),
+    "stopping": (t("End without saving"), "kill"),
+}
 
 
 def job_card(job: Job, result: Callable[[Job], Any]) -> Html:
@@ -17,8 +21,8 @@ def job_card(job: Job, result: Callable[[Job], Any]) -> Html:
         state = {"running": "running" if job.url else "starting", "finished": "stopped"}.get(
             state, state
         )
-    is_active, name = state in ("starting", "running", "stopping"), job.folder.name
-    action = button(t("Stop"), "stop", name) if is_active else button(t("Dismiss"), "forget", name)
+    label, verb = ACTIONS.get(state, (t("Dismiss"), "forget"))
+    action = button(label, verb, job.folder.name)
     return tag(
         "div.card",
         tag(

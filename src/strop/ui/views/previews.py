@@ -2,6 +2,7 @@
 
 from strop.runs.completions import grouped
 from strop.runs.folder import Record
+from strop.training.dry_run.estimate import NO_SIGNAL
 from strop.ui.folders import Folders
 from strop.ui.markup import Html, duration, escaped, figures, notice, table, tag
 from strop.ui.views.rollouts import group_view
@@ -59,7 +60,7 @@ def estimate_view(estimate: Record, folders: Folders) -> Html:
         [
             figures(totals),
             estimate["has_signal"] is False and notice(silent, kind="warning"),
-            (notice(note) for note in estimate["notes"]),
+            (notice(note) for note in estimate["notes"] if note != NO_SIGNAL),
             map(group_view, grouped(estimate["groups"])),
         ]
     )

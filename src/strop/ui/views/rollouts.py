@@ -18,7 +18,9 @@ def group_view(group: Group, sought: str = "", may_follow: bool = False) -> Html
         "step" in first and tag("strong", t("Step {step}", step=first["step"])),
         tag("strong", t("Row {row}", row=first["row"])),
         bool(rewards) and tag("span", t("mean reward {mean}", mean=number(fmean(rewards)))),
-        len(group) > 1 and len({*rewards}) < 2 and tag("span.badge.stopped", t("no signal")),
+        "advantage" in first
+        and not any(r["advantage"] for r in group)
+        and tag("span.badge.stopped", t("no signal")),
         may_follow and button(t("Follow this prompt"), "follow", first["row"]),
     ]
     return tag(

@@ -1,9 +1,11 @@
 """The list of runs, one run's progress, and how several differ."""
 
 import time
+from contextlib import suppress
 
 import numpy as np
 
+from strop.errors import StropError
 from strop.options import TrainOptions
 from strop.runs.folder import METRICS
 from strop.runs.series import read_series
@@ -60,22 +62,27 @@ def run_list(runs: list[Watched], chosen: list[str]) -> Html:
     return tag("ul.runs", map(entry, runs))
 
 
+def _figures(run: Watched) -> list[tuple[Html, str]]:
+    shown, total = [(t("Step"), _steps(run))], run.status.get("max_steps")
+    with suppress(StropError):  # the charts say what is wrong
+        series = read_series(run.path / METRICS, READ)
+        seconds, tokens = (series[name][-RECENT_STEPS:] for name in ("seconds", "tokens"))
+        if np.nansum(seconds):
+            if run.state == "running" and total:
+                left = np.nanmean(seconds) * (total - run.progress.step)
+                shown.append((t("Time left"), duration(left)))
+            speed = round(np.nansum(tokens) / np.nansum(seconds))
+            shown.append((t("Time in steps"), duration(np.nansum(series["seconds"]))))
+            shown.append((t("Tokens per second"), number(speed)))
+    return shown
+
+
 def run_card(run: Watched, folders: Folders) -> Html:
-    series, total = read_series(run.path / METRICS, READ), run.status.get("max_steps")
-    seconds, tokens = (series[name][-RECENT_STEPS:] for name in ("seconds", "tokens"))
-    shown = [(t("Step"), _steps(run))]
-    if np.nansum(seconds):
-        if run.state == "running" and total:
-            left = np.nanmean(seconds) * (total - run.progress.step)
-            shown.append((t("Time left"), duration(left)))
-        shown.append((t("Time in steps"), duration(np.nansum(series["seconds"]))))
-        shown.append(
-            (t("Tokens per second"), number(round(np.nansum(tokens) / np.nansum(seconds))))
-        )
     actions = [
         run.state in ("starting", "running") and button(t("Stop and save"), "stop", run.name),
         run.state in ("stopped", "failed") and button(t("Resume"), "resume", run.name),
-        not (run.is_active or run.status) and button(t("Dismiss"), "forget", run.name),
+        run.state == "stopping" and button(t("End without saving"), "kill", run.name),
+        run.is_unclaimed and not run.is_active and button(t("Dismiss"), "forget", run.name),
     ]
     about = run.config.get("stage", "sft"), folders.short_name(str(run.config.get("model", "")))
     return tag(
@@ -87,8 +94,8 @@ def run_card(run: Watched, folders: Folders) -> Html:
             tag("small", " · ".join(map(str, about))),
             actions,
         ),
-        tag("progress", value=run.progress.step, max=total or 1),
-        figures(shown),
+        tag("progress", value=run.progress.step, max=run.status.get("max_steps") or 1),
+        figures(_figures(run)),
         run.state == "failed" and notice(run.cause, kind="problem"),
     )
 
