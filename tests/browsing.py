@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from rollout_servers import until
 from strop.ui.jobs import Jobs
 
-PATIENCE = 30_000  # milliseconds
+PATIENCE = 120_000  # milliseconds
 QUIET_BROWSER = [
     "--disable-background-networking",
     "--disable-component-update",

@@ -156,7 +156,7 @@ def test_grpo_is_estimated_trained_and_inspected(ui, visitor):
 
 def test_the_command_and_the_yaml_give_the_same_run_as_the_button(ui, visitor, tuned):
     system = '-it\'s "$(touch hacked)"\n`two` lines'
-    choose(visitor, output_dir="odd; name", max_steps=2, learning_rate="1e-3")
+    choose(visitor, output_dir="odd; name", max_steps=2, learning_rate=0.001)
     visitor.unfold("Advanced")
     visitor.fill("train", system=system, chat_template_kwargs='{"a": [1]}')
     visitor.box("train-shuffle").uncheck()

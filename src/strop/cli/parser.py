@@ -1,7 +1,6 @@
 """Flags and help, derived from the option schema. Values stay text: the schema checks them."""
 
 import argparse
-import inspect
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from strop.errors import StropError, suggestion
-from strop.options.base import Options
+from strop.options.base import Options, option_groups
 from strop.options.foreign.names import NATIVE, is_known
 from strop.options.foreign.table import RENAMED, SEVERAL_WORDS
 from strop.options.parsing import unknown_option
@@ -114,17 +113,6 @@ def _add_unlisted_flags(
         if key in SEVERAL_WORDS.split() and key not in NATIVE:
             shape = {"nargs": "+", "action": "extend"}
         parser.add_argument(f"--{key}", help=argparse.SUPPRESS, **shape)
-
-
-def option_groups(schema: type[Options]) -> list[tuple[str, list[str]]]:
-    """Options by the class that first declares them, under the first line of its docstring."""
-    classes = [cls for cls in reversed(schema.__mro__) if issubclass(cls, Options)]
-    first = {name: cls for cls in reversed(classes) for name in inspect.get_annotations(cls)}
-    groups = [
-        (cls.__doc__ or "", [name for name in inspect.get_annotations(cls) if first[name] is cls])
-        for cls in classes
-    ]
-    return [(title.splitlines()[0], names) for title, names in groups if names]
 
 
 def _shape(info: FieldInfo) -> dict[str, Any]:

@@ -13,11 +13,20 @@ from strop.errors import StropError
 from strop.inference.grading import Grades
 from strop.inference.measures import ROUNDING, Measure, row_means
 from strop.inference.metrics import PERPLEXITY
-from strop.inference.results import JobId, Results, locked, read_lines, writing
+from strop.inference.results import (
+    CHANGED,
+    REPORT,
+    SCORES,
+    JobId,
+    Results,
+    locked,
+    read_lines,
+    writing,
+)
 from strop.inference.rows import Rows
 from strop.runs.folder import Record, json_line
 
-REPORT, SCORES, CHANGED, OWNER = "report.json", "scores.jsonl", "changed.jsonl", ".strop-eval"
+OWNER = ".strop-eval"
 
 
 @dataclass(frozen=True)

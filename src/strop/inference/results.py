@@ -13,6 +13,8 @@ from strop.errors import StropError
 from strop.inference.measures import Measure
 from strop.runs.folder import Record, json_line
 
+REPORT, SCORES, CHANGED = "report.json", "scores.jsonl", "changed.jsonl"  # an evaluation's
+
 
 class JobId(NamedTuple):
     """Hashes of all that decides the results."""

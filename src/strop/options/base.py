@@ -1,5 +1,6 @@
 """What all groups of options share."""
 
+import inspect
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -23,6 +24,17 @@ class Options(BaseModel):
         marks = type(self).model_fields[name].metadata
         conditions = [mark for mark in marks if isinstance(mark, OnlyFor)]
         return all(getattr(self, mark.option, mark.values[0]) in mark.values for mark in conditions)
+
+
+def option_groups(schema: type[Options]) -> list[tuple[str, list[str]]]:
+    """Options by the class that first declares them, under the first line of its docstring."""
+    classes = [cls for cls in reversed(schema.__mro__) if issubclass(cls, Options)]
+    first = {name: cls for cls in reversed(classes) for name in inspect.get_annotations(cls)}
+    groups = [
+        (cls.__doc__ or "", [name for name in inspect.get_annotations(cls) if first[name] is cls])
+        for cls in classes
+    ]
+    return [(title.splitlines()[0], names) for title, names in groups if names]
 
 
 class OnlyFor:

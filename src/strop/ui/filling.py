@@ -89,7 +89,8 @@ class Blank:
                 catalog = Path(filled.values[name]) if name == "dataset_dir" else catalog
             except (StropError, OSError, ValueError) as error:
                 filled.values[name], filled.problems[name] = given[name], str(error)
-        if not catalog and not filled.problems and self._names_an_entry(filled.values):
+        is_settled = catalog or filled.problems.keys() & {*DATASETS, "dataset_dir"}
+        if not is_settled and self._names_an_entry(filled.values):
             filled.values["dataset_dir"] = str(self.folders.datasets)
         self._check(filled)
         return filled

@@ -5,9 +5,8 @@ from typing import Any
 
 import gradio as gr
 
-from strop.cli.parser import option_groups
 from strop.errors import StropError
-from strop.options.base import Options
+from strop.options.base import Options, option_groups
 from strop.ui import choices
 from strop.ui.fields import PICKED, marked, widget
 from strop.ui.filling import Blank, Filled, Values

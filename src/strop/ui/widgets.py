@@ -15,7 +15,7 @@ from strop.ui.watching import Runs
 
 QUIETLY: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private", "queue": False}
 LATEST_ONLY = QUIETLY | {"trigger_mode": "always_last"}
-SECONDS_BETWEEN_LOOKS = 1.5
+SECONDS_BETWEEN_LOOKS = 2
 _REPORT_CLICKS = """
 element.addEventListener('click', (event) => {
     const button = event.target.closest('[data-action]');
@@ -48,6 +48,11 @@ def board(name: str | None = None) -> gr.HTML:
     return gr.HTML(
         js_on_load=_REPORT_CLICKS, elem_id=name, elem_classes="board", apply_default_css=False
     )
+
+
+def offering(names: list[str], chosen: str | None, default: str | None) -> Any:
+    """For a list. A choice is not sent back, as the user may have made another meanwhile."""
+    return gr.update(choices=names) if chosen else gr.update(choices=names, value=default)
 
 
 def reporting(function: Callable[..., Html]) -> Callable[..., Html]:

@@ -12,7 +12,7 @@ from strop.ui import choices
 from strop.ui.chatting import BASE, TUNED, answer, load_models, loaded_models, unload_models
 from strop.ui.markup import Html, escaped, notice, tag
 from strop.ui.views.runs import badge
-from strop.ui.widgets import QUIETLY, Place, board, reporting
+from strop.ui.widgets import QUIETLY, Place, board, offering, reporting
 from strop.ui.words import t
 
 SIDES = {BASE: t("Base model"), TUNED: t("Tuned model")}
@@ -54,7 +54,7 @@ def build(place: Place) -> None:
     def offer(name: str | None) -> Any:
         names = choices.models(place.folders)
         loaded = [job.facts["model"] for job in loaded_models(place.jobs).values()]
-        return gr.update(choices=names, value=name or next(iter(loaded + names), None))
+        return offering(names, name, next(iter(loaded + names), None))
 
     gr.on(place.openings, offer, model, model, **QUIETLY)
     place.watch(partial(_servers, place), [], servers)

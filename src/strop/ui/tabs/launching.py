@@ -45,7 +45,7 @@ def launcher(
     form.on_submit(start.click, begin, problems)
     if results:
         box = form.widgets["output_dir"]
-        gr.on(place.openings, lambda name: name or new_name(), box, box, **QUIETLY)
+        gr.on(place.openings, lambda name: gr.skip() if name else new_name(), box, box, **QUIETLY)
 
 
 def act_on_job(job: Job, action: str) -> None:

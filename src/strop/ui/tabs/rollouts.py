@@ -12,7 +12,7 @@ from strop.runs.completions import CompletionLog
 from strop.runs.folder import COMPLETIONS, VALIDATION_COMPLETIONS
 from strop.ui.markup import Html, button, escaped, notice, tag
 from strop.ui.views.rollouts import group_view
-from strop.ui.widgets import LATEST_ONLY, QUIETLY, Place, board, reporting
+from strop.ui.widgets import LATEST_ONLY, QUIETLY, Place, board, offering, reporting
 from strop.ui.words import t
 
 GROUPS_PER_PAGE = 8
@@ -46,7 +46,7 @@ def build(place: Place) -> None:
         names = [
             one.name for one in place.runs.all() if any((one.path / log).exists() for log in logs)
         ]
-        return gr.update(choices=names, value=name or next(iter(names), None))
+        return offering(names, name, next(iter(names), None))
 
     def act(click: gr.EventData) -> dict[Any, Any]:
         if click.action == "page":

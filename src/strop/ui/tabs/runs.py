@@ -68,15 +68,11 @@ def _or_newest(place: Place, names: list[str]) -> list[str]:
 def _details(place: Place, names: list[str], smoothing: float) -> Html:
     if not (runs := [place.runs.named(name) for name in _or_newest(place, names)]):
         return Html()
-    is_one = len(runs) == 1
-    options = [
-        tag("h4", t("Options") if is_one else t("Options that differ")),
-        differences(runs, place.folders),
-    ]
+    curves = charts([run.path for run in runs], smoothing)
+    options = differences(runs, place.folders)
+    if len(runs) > 1:
+        return escaped([curves, tag("h4", t("Options that differ")), options])
+    log = bool(text := runs[0].log) and [tag("h4", t("Log")), log_box(text)]
     return escaped(
-        [
-            run_card(runs[0], place.folders) if is_one else options,
-            charts([run.path for run in runs], smoothing),
-            is_one and [bool(runs[0].log) and [tag("h4", t("Log")), log_box(runs[0].log)], options],
-        ]
+        [run_card(runs[0], place.folders), curves, log, tag("h4", t("Options")), options]
     )

@@ -89,7 +89,13 @@ def build(place: Place) -> None:
     form.connect()
     widgets, name_box = form.widgets, form.widgets["output_dir"]
 
-    gr.on(place.openings, lambda name: name or _new_name(), name_box, name_box, **QUIETLY)
+    gr.on(
+        place.openings,
+        lambda name: gr.skip() if name else _new_name(),
+        name_box,
+        name_box,
+        **QUIETLY,
+    )
     rewarding = [widgets["stage"], widgets["reward_funcs"]]
     widgets["stage"].input(_with_a_reward, rewarding, rewarding[1], **QUIETLY)
     upload.upload(

@@ -4,8 +4,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from strop.inference.report import CHANGED
-from strop.inference.results import read_lines
+from strop.inference.results import CHANGED, read_lines
 from strop.runs.folder import Record
 from strop.ui.folders import Folders
 from strop.ui.markup import Html, button, escaped, notice, number, table, tag

@@ -108,10 +108,12 @@ def differences(runs: list[Watched], folders: Folders) -> Html:
             return ", ".join(map(text, value))
         return "-" if value is None else folders.short_name(str(value))
 
+    defaults = {name: text(info.default) for name, info in TrainOptions.model_fields.items()}
     names = dict.fromkeys(name for run in runs for name in run.config if name != "output_dir")
-    rows = [[name, *(text(run.config.get(name)) for run in runs)] for name in names]
+    rows = [
+        [name, *(text(run.config.get(name, defaults.get(name))) for run in runs)] for name in names
+    ]
     if len(runs) == 1:
-        defaults = {name: text(info.default) for name, info in TrainOptions.model_fields.items()}
         own = ((name, value) for name, value in rows if value != defaults.get(name))
         cells = (tag("div", tag("small", name), tag("span", value)) for name, value in own)
         return tag("div.options", cells)
