@@ -40,6 +40,7 @@ def column(run, name):
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_reward_rises(llama, tmp_path, tuner):
     settings = {"max_steps": 30, "max_completion_length": 8, "num_generations": 16, "dtype": "auto"}
+    settings["learning_rate"] = 1e-2  # so that it learns well whatever a processor's rounding draws
     run = train(
         llama, tmp_path, reward_funcs=letters, tuner_type=tuner, val_dataset=sums(9)[7:], **settings
     )

@@ -54,11 +54,13 @@ class Filled:
         flags = []
         for name, value in self.values.items():
             words = value if isinstance(value, list) else [value]
+            if name == SECRET:
+                continue
             if any(word.startswith("-") for word in words):  # or it would be taken for a flag
                 flags += [[f"--{name}={word}"] for word in words]
-            elif name != SECRET:
+            else:
                 flags.append([f"--{name}", *words])
-        return [flag for flag in flags if not flag[0].startswith(f"--{SECRET}=")]
+        return flags
 
 
 @dataclass(frozen=True)
