@@ -24,7 +24,8 @@ Array = np.ndarray
 Pointer = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FEATURES = frozenset(get_host_cpu_features().split(","))
+_TARGET = numba.config.CPU_FEATURES or get_host_cpu_features()  # type: ignore[attr-defined]
+FEATURES = frozenset(_TARGET.split(","))
 
 # OpenMP shares torch's worker threads. A second pool would fight them for the cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
