@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
+from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _is_muted = False
@@ -15,6 +16,13 @@ _logs: list[Path] = []
 def printable(text: str) -> str:
     """Spells out control characters, so that data and answers can't drive the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def excerpt(text: Any, head: int, tail: int) -> str:
+    """On one line, with so many characters from each end. Of messages, it shows the last."""
+    line = " ".join(str(text[-1]["content"] if isinstance(text, list) else text).split())
+    short = f"{line[:head]} ... {line[-tail:]}"
+    return line if len(line) <= head + len(" ... ") + tail else short
 
 
 def say(message: str) -> None:

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from strop.cli.parser import Call
-from strop.console import printable, stdout_to_stderr
+from strop.console import excerpt, printable, stdout_to_stderr
 from strop.errors import StropError
 from strop.runs.folder import json_line
 from strop.runs.resuming import parse_training
@@ -17,7 +17,7 @@ from strop.runs.resuming import parse_training
 if TYPE_CHECKING:
     from strop.training import Estimate
 
-SHOWN_GROUPS, SHOWN_CHARACTERS = 8, 110
+SHOWN_GROUPS, SHOWN_ENDS = 8, (60, 45)
 
 
 def run(call: Call) -> None:
@@ -37,11 +37,10 @@ def run(call: Call) -> None:
 def _report(found: Estimate) -> Iterator[str]:
     for row, records in islice(groupby(found.groups, itemgetter("row")), SHOWN_GROUPS):
         group = list(records)
-        prompt = group[0]["prompt"]
-        yield f"Row {row}: {_short(prompt if isinstance(prompt, str) else prompt[-1]['content'])}"
+        yield f"Row {row}: {excerpt(group[0]['prompt'], *SHOWN_ENDS)}"
         for record in group:
             reward = "none" if record["reward"] is None else f"{record['reward']:.4g}"
-            yield f"  {reward:>7}  {_short(record['completion'])}"
+            yield f"  {reward:>7}  {excerpt(record['completion'], *SHOWN_ENDS)}"
         yield ""
     yield f"Rows    {found.rows:,}"
     yield f"Tokens  {'about ' * bool(found.groups)}{found.tokens:,}"
@@ -52,8 +51,3 @@ def _report(found: Estimate) -> Iterator[str]:
     )
     yield f"Time    about {timedelta(seconds=round(found.seconds))}, in {found.dtype}"
     yield from (f"\n{note}" for note in found.notes)
-
-
-def _short(text: object) -> str:
-    line = " ".join(str(text).split())
-    return line if len(line) <= SHOWN_CHARACTERS else f"{line[:60]} ... {line[-45:]}"

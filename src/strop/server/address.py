@@ -4,6 +4,7 @@ import errno
 import os
 import socket
 from ipaddress import ip_address
+from urllib.parse import urlsplit
 
 from strop.errors import StropError
 from strop.options.serving import ListenOptions
@@ -17,6 +18,13 @@ def is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_loopback_url(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname or "")
+    except ValueError:
+        return False
 
 
 def api_key(options: ListenOptions) -> str | None:

@@ -3,14 +3,13 @@
 import asyncio
 import hmac
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strop.options.serving import ListenOptions
-from strop.server.address import is_loopback
+from strop.server.address import is_loopback_url
 from strop.server.errors import ApiError, queue_full
 from strop.server.metrics import Metrics
 
@@ -98,8 +97,6 @@ def _check_key(headers: Headers, key: bytes) -> None:
 
 def _refuse_web_pages(headers: Headers) -> None:
     """A site can point its own name at loopback, and so get past the browser's origin check."""
-    for url in (f"//{headers.get('host', '')}", headers.get("origin", "//localhost")):
-        with suppress(ValueError):
-            if is_loopback(urlsplit(url).hostname or ""):
-                continue
+    urls = f"//{headers.get('host', '')}", headers.get("origin", "//localhost")
+    if not all(map(is_loopback_url, urls)):
         raise ApiError(403, "Without an API key, the Host and any Origin must be on loopback.")

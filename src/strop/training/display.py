@@ -10,12 +10,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from strop.console import say
+from strop.console import excerpt, say
 from strop.runs.folder import VALIDATION, VALIDATION_COMPLETIONS, Run
 from strop.training.validation import Report
 
 SECONDS_BETWEEN_LINES = 5
-SHOWN_ANSWERS = 4
+SHOWN_ANSWERS, SHOWN_ENDS = 4, (100, 55)
 STEPS_WITHOUT_SIGNAL = 5
 
 
@@ -83,19 +83,13 @@ class Display:
             return
         pairs = zip(self.before.completions[:SHOWN_ANSWERS], result.completions, strict=False)
         for before, after in pairs:
-            prompt = after["prompt"]
-            say(f"\n{_short(prompt if isinstance(prompt, str) else prompt[-1]['content'])}")
+            say(f"\n{excerpt(after['prompt'], *SHOWN_ENDS)}")
             for label, record in ("before", before), ("after ", after):
                 reward = _number(record["reward"])
-                say(f"  {label} (reward {reward}): {_short(record['completion'])}")
+                say(f"  {label} (reward {reward}): {excerpt(record['completion'], *SHOWN_ENDS)}")
         first = _number(self.before.metrics.get(self.headline))
         say(f"\nHeld-out {self.label}: {first} before, {score} after")
 
 
 def _number(value: float | None) -> str:
     return "none" if value is None else f"{value:.4g}"
-
-
-def _short(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= 160 else f"{line[:100]} ... {line[-55:]}"

@@ -10,7 +10,6 @@ from typing import Any
 
 import yaml
 
-from strop.data.reading.catalog import read_catalog
 from strop.errors import OptionsError, StropError
 from strop.options import parse_options
 from strop.options.base import Options
@@ -18,7 +17,7 @@ from strop.options.foreign import translate
 from strop.options.foreign.settings import Level, as_list, plain
 from strop.options.parsing import unknown_option
 from strop.ui.fields import SECRET, default_of, entered, shown
-from strop.ui.folders import CODE, DATASETS, MODELS, Folders
+from strop.ui.folders import CODE, DATASETS, MODELS, Folders, is_entry
 
 Values = dict[str, Any]
 
@@ -131,8 +130,8 @@ class Blank:
                     self.folders.check_file(file)
 
     def _names_an_entry(self, values: Values) -> bool:
-        datasets = [re.sub(r"#\d+$", "", one) for name in DATASETS for one in values.get(name, [])]
-        return bool(datasets and read_catalog(self.folders.datasets).keys() & datasets)
+        datasets = (one for name in DATASETS for one in values.get(name, []))
+        return any(is_entry(one, self.folders.datasets) for one in datasets)
 
     def _check(self, filled: Filled) -> None:
         try:

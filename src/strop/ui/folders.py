@@ -20,6 +20,12 @@ CODE = "reward_funcs", "eval_metrics", "metric", "tools", "environment"
 UPLOADS, EXPORTS, EVALUATIONS = "uploads", "exports", "evaluations"
 _RUNS_CODE = re.compile(r"trust_remote_code|\w+_engine_kwargs|vllm_speculative_config")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?(@[\w.-]+)?")
+_COUNT = re.compile(r"#\d+$")
+
+
+def is_entry(dataset: str, catalog: Path) -> bool:
+    """Of that folder's dataset_info.json."""
+    return _COUNT.sub("", dataset) in read_catalog(catalog)
 
 
 def _absolute(path: str | Path) -> Path:
@@ -82,10 +88,10 @@ class Folders:
                 return Path(path).relative_to(folder).as_posix()
         return str(path)
 
-    def offered(self, name: str, path: str | Path, catalog: Path | None = None) -> str:
+    def offered(self, name: str, path: str | Path) -> str:
         """The short name, unless this option would take it for something else."""
         with suppress(StropError, ValueError):
-            if self.resolved(name, short := self.short_name(path), catalog) == str(path):
+            if self.resolved(name, short := self.short_name(path)) == str(path):
                 return short
         return str(path)
 
@@ -112,9 +118,9 @@ class Folders:
         return any(map(path.is_relative_to, self._given))
 
     def _dataset(self, text: str, catalog: Path) -> str:
-        name = re.sub(r"#\d+$", "", text)
-        if name in read_catalog(catalog):
+        if is_entry(text, catalog):
             return text
+        name = _COUNT.sub("", text)
         count = text.removeprefix(name)
         return self._found(name, re.sub(r"@\w+$", "", name), [catalog, self.runs]) + count
 

@@ -1,5 +1,6 @@
 """A command's form, generated from its options."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,8 +31,10 @@ class Form:
         first: Sequence[str],
         without: Sequence[str] = (),
         idle: Callable[[Values], set[str]] = lambda _: set(),
+        folder_prefix: str = "",
     ) -> None:
-        self._place, self._schema = place, schema
+        """With `folder_prefix`, it offers a new `output_dir` of that and the time."""
+        self._place, self._schema, self._folder_prefix = place, schema, folder_prefix
         rest = [
             n for _, names in option_groups(schema) for n in names if n not in (*first, *without)
         ]
@@ -101,14 +104,26 @@ class Form:
         picked = [self.widgets[name] for name in PICKED if name in self.widgets]
         events = [*self._place.openings, *(one.change for one in deciders)]
         gr.on(events, self._offers, {*deciders, self._sent}, picked, **LATEST_ONLY)
+        if self._folder_prefix:
+            box = self.widgets["output_dir"]
+            gr.on(self._place.openings, self._folder_if_empty, box, box, **QUIETLY)
+
+    def new_folder(self) -> str:
+        return self._folder_prefix + time.strftime("%Y%m%d-%H%M%S")
+
+    def use_folder(self, filled: Filled) -> dict[Any, Any]:
+        """Gives a job its `output_dir`, and returns the update that offers the next one."""
+        if not self._folder_prefix:
+            return {}
+        if "output_dir" not in filled.values:
+            filled.values["output_dir"] = str(self._place.folders.among_runs(self.new_folder()))
+        return {self.widgets["output_dir"]: self.new_folder()}
 
     def filled(self, held: Held) -> Filled:
         return self.blank.filled({name: held[one] for name, one in self.widgets.items()})
 
-    def on_submit(
-        self, event: Any, act: Callable[[Filled], dict[Any, Any]], board: Any, *others: Any
-    ) -> Any:
-        """`act` gets a form without mistakes, and may update `board` and the others."""
+    def on_submit(self, event: Any, act: Callable[[Filled], dict[Any, Any]], board: Any) -> Any:
+        """`act` gets a form without mistakes, and may update `board`."""
 
         def submit(held: Held) -> dict[Any, Any]:
             filled = self.filled(held)
@@ -121,8 +136,7 @@ class Form:
             except StropError as error:
                 return marks | {board: notice(error, kind="problem")}
 
-        outputs = list(dict.fromkeys([*self.outputs, board, *others]))
-        return event(submit, self.inputs, outputs, **QUIETLY)
+        return event(submit, self.inputs, [*self.outputs, board], **QUIETLY)
 
     def marks(self, held: Held, filled: Filled, is_final: bool) -> dict[Any, Any]:
         """Shows what applies, and mistakes. An empty field is none until the form is submitted."""
@@ -144,6 +158,9 @@ class Form:
                 updates[container] = gr.update(visible=True, open=True)
                 updates[self._contents[container]] = gr.update(visible=True)
         return updates | {self._sent: sent, self.command_box: filled.command_line}
+
+    def _folder_if_empty(self, name: str) -> Any:
+        return gr.skip() if name else self.new_folder()
 
     def _groups(self, names: list[str]) -> list[tuple[str, list[str]]]:
         """These options under the schema's headings, in the order in which those first occur."""

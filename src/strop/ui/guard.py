@@ -3,13 +3,12 @@
 import base64
 import hmac
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from strop.server.address import is_loopback
+from strop.server.address import is_loopback_url
 
 POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
 
@@ -39,9 +38,8 @@ class Guard:
                 return None
             asking = {"www-authenticate": 'Basic realm="Strop", charset="UTF-8"'}
             return PlainTextResponse("The password is missing or wrong.", 401, asking)
-        with suppress(ValueError):  # a site can point its own name at loopback
-            if is_loopback(urlsplit(f"//{host}").hostname or ""):
-                return None
+        if is_loopback_url(f"//{host}"):  # a site can point its own name at loopback
+            return None
         return PlainTextResponse("Without a password, the Host must be on loopback.", 403)
 
 

@@ -21,8 +21,8 @@ def build(place: Place) -> None:
     opened = gr.State("")  # a job's name, and a page of its changed rows
     with gr.Row(elem_classes="split"):
         with gr.Column(scale=2, min_width=440):
-            form = Form(place, "eval", EvalOptions, FIRST)
-            launcher(place, form, FIRST, "Evaluate", EVALUATIONS, ["--json"])
+            form = Form(place, "eval", EvalOptions, FIRST, folder_prefix=f"{EVALUATIONS}/")
+            launcher(place, form, FIRST, "Evaluate", ["--json"])
         with gr.Column(scale=3, min_width=480):
             jobs = job_board(place, "evaluations", partial(_evaluations, place), opened)
 

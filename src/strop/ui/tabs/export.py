@@ -21,8 +21,10 @@ def build(place: Place) -> None:
     hint = t("An export is a standalone model, for Transformers, or for llama.cpp and Ollama.")
     with gr.Row(elem_classes="split"):
         with gr.Column(scale=2, min_width=440):
-            form = Form(place, "export", ExportOptions, FIRST, idle=_idle)
-            launcher(place, form, FIRST, "Export", EXPORTS)
+            form = Form(
+                place, "export", ExportOptions, FIRST, idle=_idle, folder_prefix=f"{EXPORTS}/"
+            )
+            launcher(place, form, FIRST, "Export")
         with gr.Column(scale=3, min_width=480):
             job_board(
                 place, "exports", lambda: job_list(place.jobs.of_kind("export"), _files, hint)

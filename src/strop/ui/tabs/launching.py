@@ -1,6 +1,5 @@
 """What the tabs share that start a job from a form, and list such jobs beside it."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +17,8 @@ def launcher(
     form: Form,
     first: Sequence[str],
     label: str,
-    results: str | None = None,
     switches: Sequence[str] = (),
 ) -> None:
-    """With `results`, each job is offered a new folder in that one."""
     command = form.blank.command
     form.add_fields(first, "main-fields")
     start = gr.Button(label, variant="primary", elem_id=f"{command}-start")
@@ -30,22 +27,14 @@ def launcher(
     form.add_command()
     form.connect()
 
-    def new_name() -> str:
-        return time.strftime(f"{results}/%Y%m%d-%H%M%S")
-
     def begin(filled: Filled) -> dict[Any, Any]:
-        values = filled.values
-        if results and "output_dir" not in values:
-            values["output_dir"] = str(place.folders.among_runs(new_name()))
+        next_folder, values = form.use_folder(filled), filled.values
         title = f"{command} {place.folders.short_name(values['model'])}"
         arguments = [*filled.arguments, *switches]
         place.jobs.start(command, arguments, values.get(SECRET), title=title, options=filled.config)
-        return {form.widgets["output_dir"]: new_name()} if results else {}
+        return next_folder
 
     form.on_submit(start.click, begin, problems)
-    if results:
-        box = form.widgets["output_dir"]
-        gr.on(place.openings, lambda name: gr.skip() if name else new_name(), box, box, **QUIETLY)
 
 
 def act_on_job(job: Job, action: str) -> None:

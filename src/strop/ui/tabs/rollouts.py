@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -65,8 +66,7 @@ def build(place: Place) -> None:
 
 
 @contextmanager
-def _opened(place: Place, name: str, is_held_out: bool) -> Iterator[CompletionLog]:
-    path = place.runs.named(name).path / (VALIDATION_COMPLETIONS if is_held_out else COMPLETIONS)
+def _opened(path: Path) -> Iterator[CompletionLog]:
     try:
         with path.open("rb") as file:
             yield CompletionLog(file)
@@ -82,13 +82,12 @@ def _groups(
     step, row, text = (one or "" for one in (step, row, text))
     if not all(one.strip().isdecimal() for one in (step, row) if one.strip()):
         return notice(t("A step or a row is a whole number."), kind="problem")
-    if not (
-        place.runs.named(name).path / (VALIDATION_COMPLETIONS if is_held_out else COMPLETIONS)
-    ).exists():
+    path = place.runs.named(name).path / (VALIDATION_COMPLETIONS if is_held_out else COMPLETIONS)
+    if not path.exists():
         return notice(
             t("This run has no such completions. Held-out ones need `val_size` or `val_dataset`.")
         )
-    with _opened(place, name, is_held_out) as log:
+    with _opened(path) as log:
         if text:
             found, head = log.with_text(text), [tag("h3", t("Groups that contain the text"))]
         elif row.strip():

@@ -1,4 +1,3 @@
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -68,7 +67,7 @@ def _idle(given: Values) -> set[str]:
 
 
 def build(place: Place) -> None:
-    form = Form(place, "train", TrainOptions, FIRST + USUAL, WITHOUT, _idle)
+    form = Form(place, "train", TrainOptions, FIRST + USUAL, WITHOUT, _idle, folder_prefix="run-")
     with gr.Row(elem_classes="split"):
         with gr.Column(scale=6, min_width=480):
             form.add_fields(FIRST, "main-fields")
@@ -87,15 +86,8 @@ def build(place: Place) -> None:
             form.add_command()
             progress = board("train-progress")
     form.connect()
-    widgets, name_box = form.widgets, form.widgets["output_dir"]
+    widgets = form.widgets
 
-    gr.on(
-        place.openings,
-        lambda name: gr.skip() if name else _new_name(),
-        name_box,
-        name_box,
-        **QUIETLY,
-    )
     rewarding = [widgets["stage"], widgets["reward_funcs"]]
     widgets["stage"].input(_with_a_reward, rewarding, rewarding[1], **QUIETLY)
     upload.upload(
@@ -108,13 +100,12 @@ def build(place: Place) -> None:
     )
 
     def begin(filled: Filled) -> dict[Any, Any]:
-        if "output_dir" not in filled.values:
-            filled.values["output_dir"] = str(place.folders.among_runs(_new_name()))
+        next_folder = form.use_folder(filled)
         if "overwrite_output_dir" not in filled.values:
             check_free(Path(filled.values["output_dir"]))
         _end_previews(place)
         place.runs.start(filled.arguments, filled.config)
-        return {name_box: _new_name()}
+        return next_folder
 
     clicks: dict[Any, Any] = {
         start: begin,
@@ -126,10 +117,6 @@ def build(place: Place) -> None:
     place.watch(partial(_latest, place), [], progress)
     for end in ends:
         end(reporting(partial(_latest, place)), None, progress, **QUIETLY)
-
-
-def _new_name() -> str:
-    return time.strftime("run-%Y%m%d-%H%M%S")
 
 
 def _with_a_reward(stage: str, rewards: list[str]) -> Any:
@@ -149,7 +136,7 @@ def _load(form: Form, notes: Any, upload: str) -> dict[Any, Any]:
         held, said = form.blank.holding(read_config(Path(upload)))
     except StropError as error:
         return {notes: notice(str(error).replace(upload, Path(upload).name), kind="problem")}
-    held["output_dir"] = held["output_dir"] or _new_name()
+    held["output_dir"] = held["output_dir"] or form.new_folder()
     return {form.widgets[name]: value for name, value in held.items()} | {
         notes: escaped(map(notice, said))
     }
