@@ -10,8 +10,10 @@ WITH_PROGRAMS := PATH="$$PATH:$(PROGRAMS)/llama.cpp/bin:$(PROGRAMS)/ollama/bin"
 # vLLM's CPU build links to libnuma. It is fetched where the system has none.
 WITH_NUMA := LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(PROGRAMS)/numa/lib"
 FETCH := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
+GPU_TESTS := tests/cuda tests/kernels/test_ops.py tests/model/test_parity.py \
+	tests/engine/test_generation.py tests/training/test_memory.py
 
-.PHONY: demo test test-slow programs engines lint benchmark
+.PHONY: demo test test-slow test-triton test-guards gpu programs engines lint benchmark
 
 demo: .venv/installed
 	.venv/bin/strop train examples/sums/grpo.yaml
@@ -21,6 +23,19 @@ test: .venv/installed
 
 test-slow: .venv/installed programs engines
 	$(WITH_PROGRAMS) $(WITH_NUMA) .venv/bin/pytest -q -m slow --numprocesses 2 --dist loadfile
+
+# The GPU's kernels without a GPU: run by Triton's interpreter, and compiled for sm_80 and sm_90.
+test-triton: .venv/installed
+	TRITON_INTERPRET=1 .venv/bin/pytest -q --numprocesses 2 tests/cuda tests/kernels/test_ops.py
+
+test-guards: .venv/installed
+	.venv/bin/python tests/guards/run.py
+
+# With $(PYTHON) as it is, so that it needs no network.
+gpu:
+	PYTHONPATH="src:$$PYTHONPATH" HF_HUB_OFFLINE=1 TEST_DEVICE=cuda $(PYTHON) -m pytest -q \
+		-m "not slow" -k "not smollm" $(GPU_TESTS)
+	PYTHONPATH="src:$$PYTHONPATH" $(PYTHON) benchmarks/gpu/run.py
 
 programs:
 	$(WITH_PROGRAMS); command -v llama-server || $(FETCH) "$(PROGRAMS)/llama.cpp" "$(LLAMA_CPP)"

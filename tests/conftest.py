@@ -5,17 +5,19 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from devices import INTERPRETS, USES_TRITON
 from support import write_tiny_model
 
 settings.register_profile(
     "quick",
-    max_examples=25,
+    max_examples=8 if INTERPRETS else 25,
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+collect_ignore = [] if USES_TRITON else ["cuda"]
 
 
 @pytest.fixture(autouse=True)

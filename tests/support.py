@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from devices import DEVICE
 from strop.data.preparation import Preparation
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample
@@ -129,7 +130,7 @@ def brief(model, rows, **settings):
 
 
 def train_options(model, **options):
-    defaults = {"dataset": [{}], "dtype": "float32", "device": "cpu"}
+    defaults = {"dataset": [{}], "dtype": "float32", "device": DEVICE.type}
     return TrainOptions(model=model, **defaults | options)
 
 
@@ -140,7 +141,7 @@ def trainable_model(name, **options):
     generator = torch.Generator().manual_seed(0)
     for parameter_name, master in model.weights.masters.items():
         if "lora_B" in parameter_name:
-            master.data.normal_(std=0.02, generator=generator)
+            master.data.copy_(torch.empty(master.shape).normal_(std=0.02, generator=generator))
     model.weights.publish()
     return model
 
@@ -167,7 +168,7 @@ def plain_logprobs(network, sample):
 
 
 def take_gradients(named):
-    found = {name: tensor.grad for name, tensor in named.items() if tensor.grad is not None}
+    found = {name: tensor.grad.cpu() for name, tensor in named.items() if tensor.grad is not None}
     for tensor in named.values():
         tensor.grad = None
     return found

@@ -1,6 +1,7 @@
 """The engines against Transformers' `generate`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import strop
-from strop.engine import engine_for
+from strop.engine import Request, engine_for
 from strop.kernels import Kernels
+from strop.options import SamplingOptions
 from support import FAMILIES, SMOLLM, VOCABULARY, chat, plain_twin, train_options, trainable_model
 
 
@@ -81,7 +83,7 @@ def test_greedy_equals_transformers(tiny, family):
         )
 
 
-def test_greedy_with_the_reference_kernels_that_gpus_use(tiny, monkeypatch):
+def test_greedy_with_the_reference_kernels_of_older_gpus(tiny, monkeypatch):
     monkeypatch.setattr("strop.model.loading.select_kernels", lambda *_: Kernels())
     model = trainable_model(tiny("mistral"))
     engine = engine_for(model, train_options("-", kv_cache_tokens=256, max_step_tokens=23))
@@ -137,12 +139,70 @@ def sampled(engine, prompts=PROMPTS, **settings):
     return [[completion.token_ids for completion in group] for group in groups]
 
 
-@given(cache=st.integers(130, 600), step=st.integers(1, 200), batch=st.integers(1, 20))
-def test_scheduling_never_changes_what_a_seed_draws(model, cache, step, batch):
+@given(
+    cache=st.integers(130, 600),
+    step=st.integers(1, 200),
+    batch=st.integers(1, 20),
+    overlaps=st.booleans(),
+)
+def test_scheduling_never_changes_what_a_seed_draws(model, cache, step, batch, overlaps):
     limits = {"kv_cache_tokens": cache, "max_step_tokens": step, "max_batch_size": batch}
     engine = engine_for(model, train_options("-", **limits))
+    engine.overlaps = overlaps
     assert sampled(engine) == sampled(engine_for(model, train_options("-")))
     assert_all_pages_came_back(engine)
+
+
+def overlapping(model):
+    engine = engine_for(model, train_options("-"))
+    engine.overlaps = True
+    return engine
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.5, "min_new_tokens": 5, "top_logprobs": 2},
+        {"stop": ["a", "b", "c", "d"]},
+        {"regex": "[a-z]{3,9}"},
+    ],
+)
+def test_overlapped_steps_give_the_same_completions(model, settings):
+    serial, settings = engine_for(model, train_options("-")), settings | {"n": 2, "seed": 0}
+    serial.overlaps, engine = False, overlapping(model)
+    both = (one.generate(PROMPTS, max_new_tokens=40, **settings) for one in (engine, serial))
+    for ours, theirs in zip(*(chain(*groups) for groups in both), strict=True):
+        assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+        assert len(ours.top_logprobs) == len(theirs.top_logprobs)
+    assert_all_pages_came_back(engine)
+
+
+def test_pages_that_overlapped_steps_fill_are_reused(model, monkeypatch):
+    engine = overlapping(model)
+    answer = engine.generate([[5] * 30], max_new_tokens=40, ignore_eos=True)[0][0]
+    counts = count_tokens_run(engine, monkeypatch)
+    engine.generate([[5] * 30 + answer.token_ids], max_new_tokens=1)
+    assert counts == [70 - 64]
+
+
+@pytest.mark.parametrize("disturbance", ["update", "cancel"])
+def test_a_draw_that_is_thrown_away_is_made_again(model, disturbance):
+    engine, options = overlapping(model), SamplingOptions(max_new_tokens=9, seed=3)
+    expected = engine.complete([Request(PROMPTS[0], options)])[0][0].token_ids
+    with engine.session() as session:
+        (sequences,) = session.submit([Request(PROMPTS[0], options)])
+        for _ in range(4):
+            session.step()
+        assert sequences[0].awaited is not None
+        if disturbance == "update":
+            engine.update_weights()
+        else:
+            session.cancel(sequences)
+            session.resume(sequences)
+        while session.unfinished:
+            session.step()
+    assert sequences[0].completion.token_ids == expected
 
 
 def test_seeds(model):
@@ -202,7 +262,7 @@ def test_sleep_and_wake(model):
     engine = engine_for(model, train_options("-"))
     before = sampled(engine)
     engine.sleep()
-    assert not engine.runner.caches
+    assert not any(cache.keys.numel() for cache in engine.runner.caches.values())
     with pytest.raises(strop.StropError, match="asleep"):
         sampled(engine)
     engine.wake()

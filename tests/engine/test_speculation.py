@@ -97,9 +97,9 @@ def test_the_pacer_follows_what_pays():
 def test_replays_equal_passes_and_follow_updates(tiny, family, dtype):
     model = trainable_model(tiny(family), dtype=dtype)
     engine, plain = (engine_for(model, train_options(tiny(family))) for _ in range(2))
-    plain.runner._record = None
+    plain.runner.replays.record = None
     before = draws(engine)
-    assert engine.runner._replays
+    assert engine.runner.replays.recorded
     assert before == draws(plain)
     for master in model.weights.masters.values():
         master.data *= 3

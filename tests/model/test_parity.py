@@ -67,7 +67,7 @@ def test_with_activation_checkpointing(tiny, family):
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
-def test_with_the_reference_kernels_that_gpus_use(tiny, monkeypatch, tuner):
+def test_with_the_reference_kernels_of_older_gpus(tiny, monkeypatch, tuner):
     monkeypatch.setattr("strop.model.loading.select_kernels", lambda *_: Kernels())
     model = trainable_model(tiny("qwen2"), tuner_type=tuner)
     assert (model.decoder.name, model.kernels.name) == ("fused", "reference")

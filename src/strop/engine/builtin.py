@@ -3,21 +3,22 @@
 import time
 from itertools import accumulate, compress
 
+import numpy as np
 import psutil
 import torch
 
 from strop.engine.beams import search_beams
 from strop.engine.local import LocalEngine
-from strop.engine.pages import pages_for
 from strop.engine.runner import Runner
-from strop.engine.sampler import sample_next
+from strop.engine.sampler import Draw, sample_next
 from strop.engine.scheduler import Scheduler, Span
 from strop.engine.sequence import Sequence
 from strop.engine.speculation import Drafter, Guesser, Speculation, look_up
 from strop.errors import StropError
-from strop.kernels.layouts import PAGE
+from strop.kernels.layouts import PAGE, pages_for
+from strop.kernels.transfers import to_device
 from strop.model import Model
-from strop.model.hardware import free_memory
+from strop.model.hardware import free_memory, give_memory_back
 from strop.model.updates import WeightUpdate
 from strop.options import EngineOptions
 
@@ -33,6 +34,9 @@ class BuiltinEngine(LocalEngine):
         super().__init__(model, options)
         self._draft, self._sharers = draft, sharers
         self._memory_share: float | None = None
+        self._draw: Draw | None = None  # whose tokens the host has not seen yet
+        # Then the next pass is scheduled and started while the device is busy with this one.
+        self.overlaps = model.device.type == "cuda" and not options.speculative_model
         self.scheduler = Scheduler(0, options.max_batch_size, options.max_step_tokens)
         self._adopt()
 
@@ -46,9 +50,7 @@ class BuiltinEngine(LocalEngine):
 
     def update_weights(self) -> None:
         with self._lock:
-            self.runner.forget_replays()
-            self.scheduler.restart(self.scheduler.pool.capacity)
-            self._version = self.model.weights.version.number
+            self._restart(self.scheduler.pool.capacity)
 
     def load_weights(self, update: WeightUpdate) -> None:
         with self._lock:
@@ -76,14 +78,15 @@ class BuiltinEngine(LocalEngine):
 
     def _release_cache(self) -> None:
         self._resize_cache(0)
+        give_memory_back()
 
     def _adopt(self) -> None:
         model, options = self.model, self.options
-        self.runner = Runner(model, model.virtual_tokens)
+        self.runner = Runner(model, model.virtual_tokens, options.max_batch_size)
         self._runners = [self.runner]
         guesser: Guesser = look_up
         if self._draft:
-            self._runners.append(Runner(self._draft, model.virtual_tokens))
+            self._runners.append(Runner(self._draft, model.virtual_tokens, options.max_batch_size))
             guesser = Drafter(self._runners[1], model.vocabulary, options.max_step_tokens)
         self.speculation = (
             Speculation(guesser, options.num_speculative_tokens)
@@ -97,8 +100,13 @@ class BuiltinEngine(LocalEngine):
         with self._lock:
             for runner in self._runners:
                 runner.allocate(pages)
-            self.scheduler.restart(pages)
-            self._version = self.model.weights.version.number
+            self._restart(pages)
+
+    def _restart(self, pages: int) -> None:
+        for runner in self._runners:
+            runner.replays.doubt()
+        self.scheduler.restart(pages)
+        self._version, self._draw = self.model.weights.version.number, None
 
     def _cache_pages(self, to_come: int = 0) -> int:
         if self.options.kv_cache_tokens:
@@ -160,18 +168,31 @@ class BuiltinEngine(LocalEngine):
             self._speculate(self.speculation, spans)
             return
         logits = self.runner.logits(spans, list(map(int, is_ready)))
-        if not any(is_ready):
-            return
+        self._finish_draw()
         leaders = [span.sequence for span in compress(spans, is_ready)]
+        if all(leader.completion for leader in leaders):
+            return
         sequences = [member for leader in leaders for member in (leader, *leader.siblings)]
         if len(sequences) > len(leaders):
-            sizes = torch.tensor([1 + len(leader.siblings) for leader in leaders])
-            logits = logits.repeat_interleave(sizes.to(logits.device), dim=0)
-        sample_next(self.model, sequences, logits)
+            rows = np.repeat(range(len(leaders)), [1 + len(one.siblings) for one in leaders])
+            logits = logits[to_device(rows, logits.device)]
+        draw = Draw(self.model, sequences, logits)
+        if self.overlaps and any(len(s.token_ids) + 1 < s.max_length for s in sequences):
+            self._draw = draw
+            self.runner.expect(draw.tokens)
+        else:
+            draw.finish()
         forks = [self.scheduler.fork(leader) for leader in leaders if leader.siblings]
         if copies := [copy for fork in forks for copy in fork]:
             self.runner.copy_pages(copies)
-        self.scheduler.retire({sequence for sequence in sequences if sequence.completion})
+        self.scheduler.retire(sequences)
+
+    def _finish_draw(self) -> None:
+        """A sequence that turns out to have ended has had one pass too many."""
+        draw, self._draw = self._draw, None
+        if draw:
+            draw.finish()
+            self.scheduler.retire(draw.sequences)
 
     def _speculate(self, speculation: Speculation, spans: list[Span]) -> None:
         pool, pacer, started = (
@@ -200,5 +221,5 @@ class BuiltinEngine(LocalEngine):
             speculation.note(len(span.guess), max(valid - sequence.computed, 0))
             pool.publish(sequence, valid)
             sequence.computed, sequence.drafted = valid, min(sequence.drafted, valid)
-        self.scheduler.retire({span.sequence for span in spans if span.sequence.completion})
+        self.scheduler.retire(span.sequence for span in spans)
         pacer.note(drawn / len(spans), (time.perf_counter() - started) / len(spans))

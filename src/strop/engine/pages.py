@@ -5,11 +5,7 @@ from array import array
 from collections import OrderedDict
 
 from strop.engine.sequence import Sequence
-from strop.kernels.layouts import PAGE
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+from strop.kernels.layouts import PAGE, pages_for
 
 
 class PagePool:
@@ -29,7 +25,7 @@ class PagePool:
         return len(self._blank) + len(self._idle)
 
     def length(self, sequence: Sequence) -> int:
-        return self.virtual + len(sequence.token_ids)
+        return self.virtual + len(sequence.token_ids) + (sequence.awaited is not None)
 
     def reuse_prefix(self, sequence: Sequence) -> None:
         """Starts a sequence on cached pages. Its last token is left out: it must give logits."""
@@ -37,7 +33,7 @@ class PagePool:
             if key not in self._page_of:
                 break
             self._hold(sequence, self._page_of[key])
-        sequence.computed = len(sequence.pages) * PAGE
+        sequence.computed, sequence.offered = len(sequence.pages) * PAGE, len(sequence.pages)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Gives a sequence room for `tokens` in all, or changes nothing if there is none."""
@@ -56,16 +52,14 @@ class PagePool:
     def share_full_pages(self, source: Sequence, target: Sequence) -> None:
         for page in source.pages[: source.computed // PAGE]:
             self._hold(target, page)
+        target.offered = len(target.pages)
 
     def publish(self, sequence: Sequence, end: int) -> None:
-        """Offers for reuse the pages that computing up to `end` fills."""
-        first = sequence.computed // PAGE
-        if end // PAGE > first:
-            for key, page in zip(
-                _keys(sequence, end // PAGE, self.virtual)[first:],
-                sequence.pages[first:],
-                strict=False,
-            ):
+        """Offers for reuse the pages that computing up to `end` fills with known tokens."""
+        full = min(end, self.virtual + len(sequence.token_ids)) // PAGE
+        if full > (first := sequence.offered):
+            keys, sequence.offered = _keys(sequence, full, self.virtual), full
+            for key, page in zip(keys[first:], sequence.pages[first:], strict=False):
                 if key not in self._page_of:
                     self._page_of[key], self._key_of[page] = page, key
 
@@ -76,7 +70,8 @@ class PagePool:
                 self._idle[page] = None
             elif self._users[page] == 0:
                 self._blank.append(page)
-        sequence.pages, sequence.computed, sequence.drafted = [], 0, 0
+        sequence.pages, sequence.awaited = [], None
+        sequence.computed = sequence.drafted = sequence.offered = 0
 
     def _hold(self, sequence: Sequence, page: int) -> None:
         self._users[page] += 1

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from strop.engine.sequence import Sequence
+from strop.kernels.transfers import start_reading, to_device
 from strop.model import Model
 from strop.model.distribution import History, penalize
 
@@ -12,39 +13,47 @@ NOT_FINITE = "The model's output is not finite"
 
 
 def sample_next(model: Model, sequences: list[Sequence], logits: Tensor) -> None:
-    """Appends a token to each sequence, drawn from its row of `logits`, which may be overwritten.
+    Draw(model, sequences, logits).finish()
 
-    A sequence that can't go on gets a completion with an `error` instead.
-    """
-    histories, settings, edited, listed = [], [], [], []
-    for row, sequence in enumerate(sequences):
-        options, history = sequence.options, None
-        if options.depends_on_history:
-            history = History(options, np.array(sequence.token_ids), sequence.prompt_length)
-        histories.append(history)
-        uniform = sequence.random.random(dtype=np.float32)
-        settings.append((options.temperature, options.top_k, options.top_p, options.min_p, uniform))
-        if sequence.edits_logits:
-            edited.append(row)
-        if options.top_logprobs:
-            listed.append(row)
-    version = model.weights.version.updates
-    logits = penalize(logits, histories, model.renderer.stop_ids)
-    for row in edited:
-        _add_bias(logits[row], sequences[row].options.logit_bias)
-        _constrain(logits[row], sequences[row], version)
-    copies = {row: logits[row].clone() for row in listed}
-    drawn = model.kernels.sample(logits, torch.tensor(settings, dtype=torch.float32))
-    results = zip(sequences, *(part.tolist() for part in drawn), strict=True)
-    for row, (sequence, token, logprob, kept) in enumerate(results):
-        if sequence.completion:
-            continue
-        if not math.isfinite(logprob):
-            sequence.fail(not_finite(model), version)
-            continue
-        if row in copies:
-            sequence.top_logprobs.append(_likeliest(copies[row], sequence, token, logprob, kept))
-        sequence.append(token, logprob, kept, version)
+
+class Draw:
+    """A token for each sequence, from its row of `logits`, which may be overwritten."""
+
+    def __init__(self, model: Model, sequences: list[Sequence], logits: Tensor) -> None:
+        """It only gives the device the work."""
+        self.model, self.sequences, self._version = model, sequences, model.weights.version.updates
+        histories, settings, edited, listed = [], [], [], []
+        for row, sequence in enumerate(sequences):
+            options, history, sequence.awaited = sequence.options, None, row
+            if options.depends_on_history:
+                history = History(options, np.array(sequence.token_ids), sequence.prompt_length)
+            histories.append(history)
+            cuts = options.top_k, options.top_p, options.min_p
+            settings.append((options.temperature, *cuts, sequence.uniform()))
+            if sequence.edits_logits:
+                edited.append(row)
+            if options.top_logprobs:
+                listed.append(row)
+        logits = penalize(logits, histories, model.renderer.stop_ids)
+        for row in edited:
+            _add_bias(logits[row], sequences[row].options.logit_bias)
+            _constrain(logits[row], sequences[row], self._version)
+        self._copies = {row: logits[row].clone() for row in listed}
+        drawn = model.kernels.sample(logits, torch.tensor(settings, dtype=torch.float32))
+        self.tokens, self._read = drawn[0], start_reading(*drawn)
+
+    def finish(self) -> None:
+        """Appends the tokens that are still awaited. A sequence that can't go on gets an error."""
+        for sequence, token, logprob, kept in zip(self.sequences, *self._read(), strict=True):
+            row, sequence.awaited = sequence.awaited, None
+            if sequence.completion or row is None:
+                continue
+            if not math.isfinite(logprob):
+                sequence.fail(not_finite(self.model), self._version)
+                continue
+            if (logits := self._copies.get(row)) is not None:
+                sequence.top_logprobs.append(_likeliest(logits, sequence, token, logprob, kept))
+            sequence.append(token, logprob, kept, self._version)
 
 
 def not_finite(model: Model) -> str:
@@ -67,7 +76,7 @@ def _constrain(logits: Tensor, sequence: Sequence, version: int) -> None:
     is_short = len(sequence.logprobs) < sequence.options.min_new_tokens
     if is_short and np.count_nonzero(allowed) == np.count_nonzero(allowed[stop_ids]):
         logits[stop_ids] = 0  # min_new_tokens has banned all that the grammar has left
-    logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
+    logits.masked_fill_(to_device(~allowed, logits.device), -torch.inf)
 
 
 def _likeliest(

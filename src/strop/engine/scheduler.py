@@ -1,6 +1,7 @@
 """Decides which tokens of which sequences go into the next forward pass."""
 
 from collections import deque
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from strop.engine.pages import PagePool
@@ -73,13 +74,13 @@ class Scheduler:
         leader.siblings = []
         return copies
 
-    def retire(self, sequences: set[Sequence]) -> None:
-        for sequence in sequences:
-            self.pool.release(sequence)
-        self.running = [sequence for sequence in self.running if sequence not in sequences]
+    def retire(self, sequences: Iterable[Sequence]) -> None:
+        """Those of them that have ended."""
+        if ended := [sequence for sequence in sequences if sequence.completion]:
+            self._stop(ended)
 
     def cancel(self, sequences: set[Sequence]) -> None:
-        self.retire(sequences)
+        self._stop(sequences)
         self.waiting = deque(sequence for sequence in self.waiting if sequence not in sequences)
 
     def restart(self, pages: int) -> None:
@@ -87,6 +88,12 @@ class Scheduler:
         while self.running:
             self._requeue(self.running.pop())
         self.pool = PagePool(pages, self.pool.virtual)
+
+    def _stop(self, sequences: Collection[Sequence]) -> None:
+        for sequence in sequences:
+            self.pool.release(sequence)
+        stopped = set(sequences)
+        self.running = [sequence for sequence in self.running if sequence not in stopped]
 
     def _admit(self) -> bool:
         if not self.waiting:

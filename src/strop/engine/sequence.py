@@ -48,6 +48,7 @@ class Sequence:
         self.kept: list[int] = []
         self.top_logprobs: list[list[tuple[int, float]]] = []
         self.random = _generator(request, index)
+        self._uniform: float | None = None
         self.stop_ids = [] if self.options.ignore_eos else renderer.stop_ids
         self.constraint = Constraint(renderer, self.options) if self.options.constraints else None
         self.edits_logits = bool(self.constraint or self.options.logit_bias)
@@ -65,10 +66,19 @@ class Sequence:
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []
         self.computed = 0  # tokens whose keys and values are in `pages`
+        self.offered = 0  # of its pages, for reuse
+        self.awaited: int | None = None  # its row in a draw that the device may still be making
         self.drafted = 0  # the same in a draft model's cache
         self.siblings: list[Sequence] = []  # wait for this one's prefill, and then share it
 
+    def uniform(self) -> float:
+        """The number that picks its next token. A draw that is thrown away does not use it up."""
+        if self._uniform is None:
+            self._uniform = self.random.random(dtype=np.float32)
+        return self._uniform
+
     def append(self, token: int, logprob: float, kept: int, weight_version: int) -> None:
+        self._uniform = None
         self.token_ids.append(token)
         self.logprobs.append(logprob)
         self.kept.append(kept)

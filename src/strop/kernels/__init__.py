@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from strop.console import say
+from strop.errors import first_line
 from strop.kernels import reference
 from strop.kernels.reference import Matrix
 
@@ -23,7 +25,7 @@ class Kernels:
     paged_attention: Callable[..., Tensor] = reference.paged_attention
     target_logprobs: Callable[..., tuple[Tensor, Tensor]] = reference.target_logprobs
     sample: Callable[..., tuple[Tensor, Tensor, Tensor]] = reference.sample
-    record: Callable[..., tuple[Tensor, Callable[[], Tensor]]] | None = None  # see cpu/replay.py
+    record: Callable[..., tuple[Tensor, Callable[[], Tensor]]] | None = None  # for decoding
 
 
 def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -31,4 +33,16 @@ def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         from strop.kernels.cpu import cpu_kernels
 
         return cpu_kernels()
+    if device.type == "cuda" and has_bfloat16_cores(device):
+        try:
+            from strop.kernels.cuda import cuda_kernels
+        except (ImportError, AttributeError) as error:  # Triton is missing, or too old
+            say(f"The GPU runs slower kernels, for want of Triton 3.6: {first_line(error)}")
+        else:
+            return cuda_kernels(device)
     return Kernels()
+
+
+def has_bfloat16_cores(gpu: torch.device) -> bool:
+    """From Ampere on. Triton supports no older card."""
+    return torch.cuda.get_device_capability(gpu)[0] >= 8

@@ -15,7 +15,7 @@ Adapted = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Factor(NamedTuple):
-    """One of an adapter's two matrices, in fp32."""
+    """One of an adapter's two matrices."""
 
     weight: Tensor
     pattern: Tensor | None = None  # where it can be non-zero; a tuned layout may skip the rest
@@ -26,6 +26,11 @@ class Matrix:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.dtype = weight, weight.dtype
+
+    @property
+    def factor_dtype(self) -> torch.dtype:
+        """Factors that are given in it are not copied, unless they have to be packed."""
+        return self.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight)
@@ -107,7 +112,7 @@ def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, layout: PagedLayout, how: Attention
 ) -> Tensor:
     """Writes k and v to the cache, then lets each token attend to its sequence so far."""
-    slots = torch.from_numpy(layout.slots).to(q.device)
+    slots = layout.sent("slots", q.device)
     all_keys = cache.keys.permute(1, 3, 0, 2)  # both as [pages, PAGE, heads, size]
     all_values = cache.values.permute(1, 2, 0, 3)[..., : v.shape[-1]]
     all_keys[slots // PAGE, slots % PAGE] = k
@@ -140,12 +145,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, how: Attention) ->
 def target_logprobs(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's log-prob of its target, and that log-prob's gradient with respect to the row.
 
-    `logits` is [rows, vocabulary] in fp32, and may be overwritten.
+    `logits` is [rows, vocabulary], and may be overwritten. The gradient has its dtype.
     """
-    logprobs = (logits / temperature[:, None]).log_softmax(-1)
+    logprobs = (logits.float() / temperature[:, None]).log_softmax(-1)
     gradient = -logprobs.exp()
     gradient[torch.arange(len(targets), device=targets.device), targets] += 1
-    return logprobs.gather(1, targets[:, None])[:, 0], gradient / temperature[:, None]
+    gradient /= temperature[:, None]
+    return logprobs.gather(1, targets[:, None])[:, 0], gradient.to(logits.dtype)
 
 
 def sample(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from strop.kernels.transfers import to_device
 from strop.options import SamplingOptions
 
 
@@ -37,24 +38,21 @@ def penalize(logits: Tensor, histories: Sequence[History | None], stop_ids: list
         tokens.append(seen)
         factors.append(np.full(len(seen), options.repetition_penalty))
         offsets.append(offset)
-    where = tuple(
-        torch.from_numpy(np.concatenate(part)).to(logits.device) for part in (rows, tokens)
+    *where, factor, shift = (
+        to_device(np.concatenate(parts, dtype=kind), logits.device)
+        for parts, kind in [(rows, "i8"), (tokens, "i8"), (factors, "f4"), (offsets, "f4")]
     )
-    factor, shift = (
-        torch.from_numpy(np.concatenate(part)).to(logits) for part in (factors, offsets)
-    )
-    values = logits[where]
+    values = logits[*where]
     return logits.index_put(
-        where, torch.where(values > 0, values / factor, values * factor) - shift
+        tuple(where), torch.where(values > 0, values / factor, values * factor) - shift
     )
 
 
-def keep_likeliest(logits: Tensor, counts: Tensor, targets: Tensor) -> Tensor:
+def keep_likeliest(logits: Tensor, counts: np.ndarray, targets: Tensor) -> Tensor:
     """Restores the sampler's cut: each row keeps its `counts` likeliest tokens, and its target."""
-    cut = counts < logits.shape[1]
-    if not cut.any():
+    if not (is_cut := counts < logits.shape[1]).any():
         return logits
-    counts = torch.where(cut, counts, 1)
-    floors = logits.detach().topk(int(counts.max())).values.gather(1, counts[:, None] - 1)
-    dropped = (logits < floors) & cut[:, None]
+    counts = np.where(is_cut, counts, 1).astype(np.int64)
+    last, cut = (to_device(part[:, None], logits.device) for part in (counts - 1, is_cut))
+    dropped = (logits < logits.detach().topk(int(counts.max())).values.gather(1, last)) & cut
     return logits.masked_fill(dropped.scatter(1, targets[:, None], False), -torch.inf)

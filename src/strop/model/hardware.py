@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from strop.errors import StropError
+from strop.kernels import has_bfloat16_cores
 
 
 def choose_device(name: str) -> torch.device:
@@ -25,17 +26,25 @@ def fastest_dtype(device: torch.device, fused: bool) -> torch.dtype:
 
         fast = has_fast_bfloat16() if fused else has_native_bfloat16()
     else:
-        fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        fast = device.type == "cuda" and has_bfloat16_cores(device)
     return torch.bfloat16 if fast else torch.float32
 
 
 def free_memory(device: torch.device) -> int:
     """Bytes that this process can still allocate."""
     if device.type == "cuda":
-        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + held
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        within_reach = min(free + torch.cuda.memory_reserved(device), allowed)
+        return within_reach - torch.cuda.memory_allocated(device)
     free = psutil.virtual_memory().available
     container_limit = Path("/sys/fs/cgroup/memory.max")
     if container_limit.exists() and (limit := container_limit.read_text().strip()).isdecimal():
         free = min(free, int(limit) - psutil.Process().memory_info().rss)
     return free
+
+
+def give_memory_back() -> None:
+    """What torch keeps for reuse is lost to other processes, and to blocks of other sizes."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

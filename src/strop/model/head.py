@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from strop.kernels import Kernels
+from strop.kernels.transfers import to_device
 from strop.model.distribution import History, keep_likeliest, penalize
 from strop.model.projection import Projection, WeightVersion, is_plain_linear
 from strop.model.token_rows import replace_logits, token_rows
 from strop.stream import Stream
 
-CHUNK_LOGITS = 6_000_000
+# A CPU's chunk stays in its cache. A GPU's is large enough to be worth reading the weights for.
+CHUNK_LOGITS, GPU_CHUNK_LOGITS = 6_000_000, 2**27
 KEEP_ALL = 2**30
 
 
@@ -64,7 +66,8 @@ class Head:
         self.kernels, config = kernels, network.config.get_text_config()
         self.project: Callable[[Tensor], Tensor] = torch.clone
         self.scale, self.softcap, self.trainable = 1.0, 0.0, False
-        self.chunk_rows = max(64, CHUNK_LOGITS // config.vocab_size)
+        chunk = GPU_CHUNK_LOGITS if network.device.type == "cuda" else CHUNK_LOGITS
+        self.chunk_rows = max(64, chunk // config.vocab_size)
         self.token_rows = None if bypass else token_rows(network.get_output_embeddings())
         if bypass:
             return
@@ -103,28 +106,44 @@ class Head:
                 # A log-prob depends on its own row only. So its slope can be taken now and scaled
                 # later, and the logits are neither kept nor computed again.
                 leaf = part.detach().requires_grad_()
-                logprobs = self._logprobs(leaf, chosen, stop_ids)
+                logprobs = self._logprobs(leaf, chosen, stop_ids, only_summed=True)
                 (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
                 chunks.append(logprobs.detach() + ((part - part.detach()).float() * slope).sum(-1))
         return torch.cat(chunks)
 
-    def _logprobs(self, hidden: Tensor, targets: Targets, stop_ids: list[int]) -> Tensor:
-        arrays = targets.token_ids, targets.kept, targets.temperature
-        token_ids, kept, temperature = (torch.from_numpy(part).to(hidden.device) for part in arrays)
-        logits = penalize(self.logits(hidden), targets.histories, stop_ids)
-        logits = keep_likeliest(logits, kept, token_ids)
-        return _TargetLogprobs.apply(self.kernels, logits, token_ids, temperature)
+    def _logprobs(
+        self, hidden: Tensor, targets: Targets, stop_ids: list[int], only_summed: bool = False
+    ) -> Tensor:
+        token_ids = to_device(targets.token_ids, hidden.device)
+        is_plain = not (self.token_rows or self.softcap or any(targets.histories))
+        if is_plain and self.scale == 1 and hidden.dtype is torch.bfloat16:
+            logits = self.project(hidden)  # the kernel widens them; fp16's gradients would vanish
+        else:
+            logits = penalize(self.logits(hidden), targets.histories, stop_ids)
+        logits = keep_likeliest(logits, targets.kept, token_ids)
+        temperature = to_device(targets.temperature, hidden.device)
+        return _TargetLogprobs.apply(self.kernels, only_summed, logits, token_ids, temperature)
 
 
 class _TargetLogprobs(torch.autograd.Function):
     """Uses up its logits: their memory becomes the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, logits: Tensor, *targets: Tensor) -> Tensor:
+    def forward(ctx: Any, kernels: Kernels, only_summed: bool, *inputs: Tensor) -> Tensor:
+        """If they are `only_summed`, the backward pass needs no scaling."""
+        logits, *targets = inputs
         logprobs, slope = kernels.target_logprobs(logits.detach(), *targets)
         ctx.save_for_backward(slope)
+        ctx.only_summed = only_summed
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, ctx.saved_tensors[0].mul_(gradients[0][:, None]), None, None
+        (slope,) = ctx.saved_tensors
+        return (
+            None,
+            None,
+            slope if ctx.only_summed else slope.mul_(gradients[0][:, None]),
+            None,
+            None,
+        )

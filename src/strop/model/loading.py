@@ -14,6 +14,9 @@ from strop.data.dataset import AddedTokens
 from strop.data.renderer import Renderer
 from strop.errors import StropError
 from strop.kernels import Kernels, select_kernels
+from strop.kernels.layouts import Attention
+from strop.kernels.trials import Sizes, tried
+from strop.model.attention import window_of
 from strop.model.decoder import Decoder, UnsupportedError
 from strop.model.experts import keep_experts_unmerged
 from strop.model.fused import is_llama_shaped
@@ -96,6 +99,9 @@ class _Loading:
         else:
             network, tuning, originals, unlearnt, shards = self._network(dtype, fused_only, None)
         version, kernels = WeightVersion(), select_kernels(self.device, dtype)
+        if kernels.name == "cuda":
+            with torch.set_grad_enabled(self.training is not None):
+                kernels = tried(kernels, _sizes(network), self.device, dtype)
         complete = partial(self._complete, network, tuning, kernels, version, fused_only)
         with torch.no_grad():
             decoder, head = shards(complete) if shards else complete()
@@ -165,6 +171,16 @@ class _Loading:
             with loading(source.name):
                 attach_head(network, source, scoring)
         return decoder, head
+
+
+def _sizes(network: Any) -> Sizes:
+    config = network.config.get_text_config()
+    width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+    size = getattr(config, "head_dim", None) or width // heads
+    softcap = getattr(config, "attn_logit_softcapping", None) or 0.0
+    how = Attention(size**-0.5, window_of(config, 0), softcap)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return Sizes(width, heads, kv_heads, size, config.vocab_size, how)
 
 
 def _bits(options: EngineOptions) -> int | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample
 from strop.errors import StropError
+from strop.kernels.transfers import to_device
 from strop.model.attention import Attend, AttendToAncestors, Past
 from strop.model.decoder import Decoder, without_sharing
 from strop.model.fused import FusedDecoder
@@ -21,9 +22,12 @@ from strop.model.prefix import Prefix
 from strop.model.readout import Readout
 from strop.model.saving import adapter_config, save_model, weight_update
 from strop.model.scores import Scoring
+from strop.model.thrift import Thrift
 from strop.model.updates import WeightUpdate
 from strop.model.weights import TrainableWeights, own_part
 from strop.stream import Plan, Stream, Trunk, build_stream, divide, plan_micro_batches
+
+Integers = np.ndarray | Tensor
 
 
 @dataclass(eq=False, repr=False)
@@ -53,6 +57,7 @@ class Model:
         self.context_taken = 0 if has_rope else self.virtual_tokens
         self.renderer.context_length -= self.context_taken
         self._noise: NoisyPass | None = None
+        self.thrift = Thrift(self.decoder, may_retry=not self.shards)
 
     def in_int8(self) -> "Model":
         """A view that multiplies by rounded weights. It follows every update of this model."""
@@ -63,11 +68,9 @@ class Model:
         return replace(self, decoder=FusedDecoder(*parts, version), head=Head(*parts, version))
 
     def hidden_states(
-        self, token_ids: np.ndarray, positions: np.ndarray, rows: np.ndarray, attend: Attend
+        self, token_ids: Integers, positions: Integers, rows: Integers, attend: Attend
     ) -> Tensor:
-        ids, places, wanted = (
-            torch.from_numpy(a).to(self.device) for a in (token_ids, positions, rows)
-        )
+        ids, places, wanted = (to_device(a, self.device) for a in (token_ids, positions, rows))
         if self.shards:
             return self.shards(self.decoder, ids, places, wanted, attend)
         return self.decoder(ids, places, wanted, attend)
@@ -86,7 +89,7 @@ class Model:
             raise StropError(f"The prefix leaves room for {room} tokens. Set max_length to that.")
         if self._noise and samples:
             self._noise = self._noise._replace(length=sum(lengths) / len(lengths))
-        own = divide(samples, self.ranks.size)[self.ranks.rank]
+        own, budget = divide(samples, self.ranks.size)[self.ranks.rank], self.thrift.limit(budget)
         plan = plan_micro_batches(own, budget, self.decoder.uses_attend, trunks=not self.shards)
         return self._in_step(plan, samples) if self.shards else self._walk(plan, None)
 
@@ -94,14 +97,17 @@ class Model:
     def read(self, samples: list[Sample], budget: int, *names: str) -> list[list[np.ndarray]]:
         """For each of these attributes of a Readout, each sample's part of it."""
         numbers = {sample: number for number, sample in enumerate(samples)}
-        own: dict[int, tuple[np.ndarray, ...]] = {}
-        for some, readout in self.micro_batches(samples, budget):
-            if not readout.is_filler:
-                ends = np.cumsum([len(sample.loss_indices) for sample in some])[:-1]
-                parts = (np.split(getattr(readout, name).cpu().numpy(), ends) for name in names)
-                own.update(
-                    zip(map(numbers.__getitem__, some), zip(*parts, strict=True), strict=True)
-                )
+
+        def read_own() -> dict[int, tuple[np.ndarray, ...]]:
+            own: dict[int, tuple[np.ndarray, ...]] = {}
+            for some, readout in self.micro_batches(samples, budget):
+                if not readout.is_filler:
+                    ends = np.cumsum([len(sample.loss_indices) for sample in some])[:-1]
+                    parts = [np.split(getattr(readout, name).cpu().numpy(), ends) for name in names]
+                    own |= {numbers[s]: tuple(p[i] for p in parts) for i, s in enumerate(some)}
+            return own
+
+        own = self.thrift.retrying(read_own)
         found = {number: one for part in self.ranks.gather(own) for number, one in part.items()}
         return [[found[numbers[sample]][i] for sample in samples] for i in range(len(names))]
 
@@ -181,7 +187,7 @@ class Model:
             stream = without_sharing(stream)
         targets, which = find_targets(stream)
         hidden = self._run(stream, targets.rows, self._attend(stream, past))
-        order, score = torch.from_numpy(which).to(self.device), getattr(self.network, "score", None)
+        order, score = to_device(which, self.device), getattr(self.network, "score", None)
         return Readout(hidden, targets, order, self.head, self.renderer.stop_ids, score)
 
     def _attend(self, stream: Stream, past: Past | None) -> AttendToAncestors:
@@ -190,7 +196,7 @@ class Model:
         return AttendToAncestors(stream, self.kernels, past, self.virtual_tokens)
 
     def _run(self, stream: Stream, rows: np.ndarray, attend: Attend) -> Tensor:
-        noise = None
+        noise, self.thrift.running = None, len(stream.token_ids)
         if self._noise and torch.is_grad_enabled():
             noise = self._noise = self._noise._replace(number=self._noise.number + 1)
         with noisy(noise):

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from strop.model.hardware import give_memory_back
+
 
 @contextmanager
 def offloaded(tensors: Iterable[Tensor]) -> Iterator[None]:
@@ -15,7 +17,7 @@ def offloaded(tensors: Iterable[Tensor]) -> Iterator[None]:
         for storage in _storages(tensors):
             moved.append((storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)))
             storage.resize_(0)
-        _give_back()
+        give_memory_back()
         yield
     finally:
         while moved:
@@ -29,7 +31,7 @@ def discard(tensors: Iterable[Tensor]) -> Callable[[], None]:
     sizes = [(storage, storage.nbytes()) for storage in _storages(tensors)]
     for storage, _ in sizes:
         storage.resize_(0)
-    _give_back()
+    give_memory_back()
 
     def allocate() -> None:
         for storage, size in sizes:
@@ -42,8 +44,3 @@ def _storages(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
     found = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
     # A mapped file can't be resized, and takes no memory of its own.
     return [storage for storage in found.values() if storage.resizable()]
-
-
-def _give_back() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()  # so that another process can have it

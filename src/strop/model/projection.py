@@ -65,6 +65,8 @@ class Projection:
         self._bases: dict[bool, Matrix] = {}
         self._adapted: dict[bool, Adapted] = {}
         self._apart: dict[bool, list[Matrix]] = {}  # A and B on their own, for dropout
+        self._joined_factors: tuple[Factor, Factor] | None = None
+        self._are_factors_outdated = True
         self._all_zero: bool | None = None
         self._version = version.number
 
@@ -101,6 +103,14 @@ class Projection:
         """Equal for projections over the same memory."""
         return self.joined.data_ptr(), self.joined.shape
 
+    def addresses(self) -> list[int]:
+        """Brings all that a decoding pass reads up to date, and says where it is."""
+        base, read = self._base(backward=False), [*self.weights, *self.biases]
+        read += [value for value in vars(base).values() if isinstance(value, Tensor)]
+        if not self._adapters_add_nothing():
+            read += [factor.weight for factor in self._factors(False, base.factor_dtype)]
+        return [tensor.data_ptr() for tensor in read]
+
     def share_layouts(self, other: "Projection") -> None:
         self._bases = other._bases
         self._adapted.clear()
@@ -118,7 +128,7 @@ class Projection:
         if mask is not None:
             return self._multiply_masked(x, base, backward, mask)
         if (adapted := self._adapted.get(backward)) is None:
-            adapted = base.adapted(*self._factors(backward))
+            adapted = base.adapted(*self._factors(backward, base.factor_dtype))
             if not self._is_sharded:
                 self._adapted[backward] = adapted
         return adapted(x)
@@ -141,6 +151,7 @@ class Projection:
     def _drop_outdated(self) -> None:
         if self._version != self.version.number:
             self._version, self._all_zero = self.version.number, None
+            self._are_factors_outdated = True
             self._adapted.clear()
             self._apart.clear()
             if self.trains_base:
@@ -150,24 +161,37 @@ class Projection:
         self, x: Tensor, base: Matrix, backward: bool, mask: Tensor
     ) -> tuple[Tensor, Tensor]:
         if backward not in self._apart:
-            weights = [factor.weight.to(x.dtype) for factor in self._factors(backward)]
+            weights = [f.weight.to(x.dtype) for f in self._factors(backward, base.factor_dtype)]
             self._apart[backward] = [self.kernels.prepare_matrix(weight) for weight in weights]
         first, second = self._apart[backward]
         low, out = first(x if backward else x * mask), base(x)
         return out.addcmul_(second(low), mask) if backward else out.add_(second(low)), low
 
     @torch.no_grad()
-    def _factors(self, backward: bool) -> tuple[Factor, Factor]:
-        """All adapters as one: their A matrices stacked, and their B matrices on a diagonal."""
-        down = torch.cat([adapter.down.weight for adapter in self.adapters]).float()
-        up = down.new_zeros(sum(self.widths), self.rank)
-        pattern = torch.zeros_like(up, dtype=torch.bool)
-        for adapter in self.adapters:
-            up[adapter.outputs, adapter.ranks] = adapter.up.weight * adapter.scale
-            pattern[adapter.outputs, adapter.ranks] = True
+    def _factors(self, backward: bool, dtype: torch.dtype) -> tuple[Factor, Factor]:
+        """All adapters as one: their A matrices stacked, and their B matrices on a diagonal.
+
+        They are updated in place, where a CUDA graph finds them.
+        """
+        down, up = self._joined_factors = self._joined_factors or self._blank_factors(dtype)
+        if self._are_factors_outdated:
+            for adapter in self.adapters:
+                down.weight[adapter.ranks] = adapter.down.weight
+                place = up.weight[adapter.outputs, adapter.ranks]
+                torch.mul(adapter.up.weight, adapter.scale, out=place)
+            self._are_factors_outdated = False
         if backward:
-            return Factor(up.T, pattern.T), Factor(down.T)
-        return Factor(down), Factor(up, pattern)
+            assert up.pattern is not None
+            return Factor(up.weight.T, up.pattern.T), Factor(down.weight.T)
+        return down, up
+
+    def _blank_factors(self, dtype: torch.dtype) -> tuple[Factor, Factor]:
+        pattern = torch.zeros(sum(self.widths), self.rank, dtype=torch.bool)
+        for adapter in self.adapters:
+            pattern[adapter.outputs, adapter.ranks] = True
+        like = self.adapters[0].down.weight
+        down = like.new_empty(self.rank, like.shape[1], dtype=dtype)
+        return Factor(down), Factor(like.new_zeros(pattern.shape, dtype=dtype), pattern)
 
 
 def _join_in_place(weights: list[Tensor]) -> Tensor:

@@ -42,6 +42,12 @@ def share_layouts(model: Model, lender: Model) -> None:
             projection.share_layouts(other)
 
 
+def addresses(model: Model) -> list[int]:
+    """Of all that a decoding pass reads. A recording of one holds for as long as they do."""
+    derived = [address for part in _projections(model) for address in part.addresses()]
+    return derived + [parameter.data_ptr() for parameter in model.network.parameters()]
+
+
 def _plain_names(network: Any) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in network.named_parameters():
         yield name.replace(".base_layer", "").replace(".token_adapter", ""), parameter

@@ -69,6 +69,10 @@ class TrainableWeights:
             master.grad = torch.zeros_like(master) if grad is None else grad.contiguous()
         self.ranks.add_up([master.grad for master in others if master.grad is not None])
 
+    def drop_gradients(self) -> None:
+        for tensor in *self.parameters.values(), *self.masters.values():
+            tensor.grad = None
+
     def gradient_norm(self) -> Tensor:
         counted = (m for n, m in self.masters.items() if n in self.rows or self.ranks.is_first)
         grads = (master.grad for master in (counted if self.rows else self.masters.values()))

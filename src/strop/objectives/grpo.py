@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from strop.data.sample import Sample
+from strop.kernels.transfers import to_device
 from strop.model import Readout
 from strop.objectives.protocol import Metrics, Objective, Totals, per_sample, per_token
 
@@ -32,7 +33,7 @@ class GrpoObjective(Objective):
         self, readout: Readout, samples: list[Sample], totals: Totals
     ) -> tuple[Tensor, Metrics]:
         logprobs = readout.logprobs
-        lengths = torch.tensor([len(s.loss_indices) for s in samples], device=logprobs.device)
+        lengths = to_device(np.array([len(s.loss_indices) for s in samples]), logprobs.device)
         advantages = per_token(
             (np.full(len(s.loss_indices), s.advantage) for s in samples), logprobs
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from strop.data.sample import Sample
+from strop.kernels.transfers import to_device
 from strop.model import Readout
 
 Metrics = dict[str, Tensor]  # a value for each token, answer or pair; the loop takes their mean
@@ -49,7 +50,11 @@ class Objective(Protocol):
 
 def per_token(values: Iterable[np.ndarray | None], like: Tensor) -> Tensor:
     """Joins one array per sample into a tensor that lines up with the readout."""
-    return torch.from_numpy(np.concatenate(list(values))).to(like)  # type: ignore[arg-type]
+    return _on_device_of(like, np.concatenate(list(values)))  # type: ignore[arg-type]
+
+
+def _on_device_of(like: Tensor, values: np.ndarray | Tensor) -> Tensor:
+    return to_device(torch.as_tensor(values, dtype=like.dtype), like.device)
 
 
 def per_sample(values: Tensor, samples: list[Sample]) -> Tensor:
@@ -69,13 +74,13 @@ class Answers:
     def __init__(self, samples: list[Sample], like: Tensor) -> None:
         keys = sorted({(sample.group, not sample.preferred) for sample in samples})
         members = [[(s.group, not s.preferred) == key for s in samples] for key in keys]
-        self._samples, self._members = samples, torch.tensor(members).to(like)
-        self.is_preferred = torch.tensor([not worse for _, worse in keys], device=like.device)
+        self._samples, self._members = samples, _on_device_of(like, np.array(members))
+        self.is_preferred = to_device(np.array([not worse for _, worse in keys]), like.device)
         self.lengths = self.total([len(sample.loss_indices) for sample in samples])
 
     def total(self, values: Tensor | list[float]) -> Tensor:
         """From a value for each sample to one for each answer, with a pair's chosen one first."""
-        return (self._members * torch.as_tensor(values).to(self._members)).sum(1)
+        return (self._members * _on_device_of(self._members, torch.as_tensor(values))).sum(1)
 
     def log_ratios(self, logprobs: Tensor) -> Tensor:
         """Each answer's log-prob, less the one that the reference gives it."""

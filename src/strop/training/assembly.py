@@ -116,7 +116,7 @@ class Assembly:
         model = load_model(*parts, self._scoring(), ranks=self.ranks)
         self.options = sizing.fit_to_model(self.options, model, self.data.train)
         if self.options.gradient_checkpointing:
-            model.decoder.checkpoint_activations()
+            model.thrift.checkpoint_activations()
         with ExitStack() as self._closing:
             yield self._loop(model, writer)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from strop.errors import StropError, first_line
+from strop.model.thrift import is_out_of_memory
 from strop.ranks import RankLostError, Ranks
 
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory")
 _NO_PEER = re.compile(r"gloo.*(Connection (closed|reset)|Broken pipe)", re.DOTALL)
 
 
@@ -16,7 +16,7 @@ def explained(ranks: Ranks) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if _NO_MEMORY.search(str(error)):
+        if is_out_of_memory(error):
             sharing = "set fsdp" if ranks.size > 1 else "use more devices with nproc"
             raise StropError(
                 "The device is out of memory. Lower micro_batch_tokens or kv_cache_tokens, set "

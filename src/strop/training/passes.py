@@ -36,18 +36,25 @@ def run_batch(
     model: Model, objective: Objective, batch: list[Sample], budget: int, scale: float | None = 1.0
 ) -> Means:
     """The batch's loss and metrics. Its gradient, times any `scale`, is added to the masters'."""
-    totals, loss, means = Totals.of(batch), 0.0, Means()
-    with torch.set_grad_enabled(scale is not None):
-        active = list(filter(objective.has_gradient, batch))
+    totals, active = Totals.of(batch), list(filter(objective.has_gradient, batch))
+
+    def run_own() -> tuple[float, Means]:
+        losses, measured, means = [], [], Means()
         for samples, readout in model.micro_batches(active, budget):
             share, metrics = objective(readout, samples, totals)
             if scale is not None:
                 (share * (0 if readout.is_filler else scale)).backward()
-            if readout.is_filler:
-                continue
-            loss += share.item()
-            for name, values in metrics.items():
-                means.add(name, values.sum().item(), len(values))
+            if not readout.is_filler:
+                losses.append(share.detach())
+                measured += [
+                    (name, each.detach().sum(), len(each)) for name, each in metrics.items()
+                ]
+        for name, total, count in measured:  # only now: reading waits for the device
+            means.add(name, total.item(), count)
+        return sum((loss.item() for loss in losses), 0.0), means
+
+    with torch.set_grad_enabled(scale is not None):
+        loss, means = model.thrift.retrying(run_own, undo=model.weights.drop_gradients)
     if scale is not None:
         model.weights.sum_gradients()
     overall, weight, shares = (

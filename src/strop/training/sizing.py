@@ -22,6 +22,7 @@ WEIGHT_SHARE = (
     0.6  # of a device. Above it, the weights and what training keeps of them are sharded.
 )
 ACTIVATION_SHARE = 0.6  # of the memory that weights, gradients and the optimizer leave free
+FEWEST_TOKENS = 1024  # in a micro-batch whose size is left to Strop
 
 
 def fit_to_data(options: TrainOptions, batches: Batches) -> TrainOptions:
@@ -59,7 +60,6 @@ def fit_to_ranks(options: TrainOptions, source: Source, ranks: Ranks) -> TrainOp
 
 
 def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOptions:
-    budget = options.micro_batch_tokens or micro_batch_tokens(model.device)
     longest = data.longest + (options.max_completion_length if options.samples_answers else 0)
     reserved, free = optimizer_bytes(model), free_memory(model.device)
     if model.device.type == "cpu":  # it keeps two layouts of every weight
@@ -67,8 +67,19 @@ def fit_to_model(options: TrainOptions, model: Model, data: Dataset) -> TrainOpt
         free //= model.ranks.local_size
     available = min(model.ranks.gather(free - reserved)) * ACTIVATION_SHARE
     longest *= 2 if options.stage in ("rm", "dpo", "kto") else 1  # a pair stays together
-    needed = (budget + longest) * activation_bytes_per_token(model)
-    defaults = {"micro_batch_tokens": budget, "gradient_checkpointing": needed > available}
+
+    def room(checkpoints: bool) -> float:
+        """For a micro-batch, beside a trunk or a sample that can't be split."""
+        return available / activation_bytes_per_token(model, checkpoints) - longest
+
+    budget, checkpoints = options.micro_batch_tokens, options.gradient_checkpointing
+    if checkpoints is None:  # smaller micro-batches cost less than computing twice
+        checkpoints = room(False) < (budget or FEWEST_TOKENS)
+    if budget is None:
+        budget = micro_batch_tokens(model.device)
+        while budget > max(room(checkpoints), FEWEST_TOKENS):
+            budget //= 2
+    defaults = {"micro_batch_tokens": budget, "gradient_checkpointing": checkpoints}
     facts = {"dtype": str(model.dtype).removeprefix("torch."), **_adapter_facts(options, model)}
     return _with_defaults(options, defaults).model_copy(update=facts)
 
@@ -93,7 +104,7 @@ def _with_defaults(options: Some, defaults: dict[str, Any]) -> Some:
 
 def micro_batch_tokens(device: torch.device) -> int:
     """The fewest that keep the device busy. More would only take memory."""
-    on_cpu = min(max(256 * torch.get_num_threads(), 1024), 4096)
+    on_cpu = min(max(256 * torch.get_num_threads(), FEWEST_TOKENS), 4096)
     return {"cpu": on_cpu, "mps": 2048, "cuda": 8192}[device.type]
 
 
@@ -108,9 +119,9 @@ def activation_bytes_per_token(model: Model, checkpoints: bool = False) -> float
     per_layer = 7 * config.hidden_size + 3 * inner
     unfused = 1 if model.decoder.name == "fused" else 3  # separate ops each keep their inputs
     layers, whole = config.num_hidden_layers, per_layer * unfused
-    return (
-        layers * config.hidden_size + whole if checkpoints else layers * whole
-    ) * model.dtype.itemsize
+    # A fused layer has two inputs, and the one being recomputed also has gradients.
+    kept = 2 * (layers * config.hidden_size + whole) if checkpoints else layers * whole
+    return kept * model.dtype.itemsize
 
 
 def _adapter_facts(options: TrainOptions, model: Model) -> dict[str, Any]:

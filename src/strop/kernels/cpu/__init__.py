@@ -7,6 +7,7 @@ from strop.kernels import Kernels
 from strop.kernels.cpu import logits, matmul, paged_attention, panels, pointwise, tree_attention
 from strop.kernels.cpu.replay import record
 from strop.kernels.cpu.scalars import use_torchs_thread_count
+from strop.kernels.pointwise import pointwise_ops
 
 
 def cpu_kernels() -> Kernels:
@@ -17,9 +18,7 @@ def cpu_kernels() -> Kernels:
         prepare_matrix=matmul.prepare_matrix,
         prepare_int8_matrix=matmul.prepare_int8_matrix,
         transposed_product=panels.transposed_product,
-        add_rms_norm=pointwise.AddRmsNorm.run,
-        split_and_rotate=pointwise.SplitAndRotate.run,
-        swiglu=pointwise.SwiGlu.run,
+        **pointwise_ops(pointwise),
         tree_attention=tree_attention.tree_attention,
         paged_attention=paged_attention.paged_attention,
         target_logprobs=logits.target_logprobs,

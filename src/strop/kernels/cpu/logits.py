@@ -15,18 +15,19 @@ from strop.kernels.cpu.scalars import (
     as_array,
     at,
     bits_float,
+    copy_scaled,
     exponentiate,
+    keep_alive,
     largest,
     parallel,
     serial,
-    store,
 )
 
 STRETCH = 256  # tokens summed at once while looking for the one that was drawn
 
 
 def target_logprobs(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
-    logprobs, logits = logits.new_empty(len(logits)), logits.contiguous()
+    logprobs, logits = torch.empty(len(logits), dtype=torch.float32), logits.contiguous()
     _target_logprobs(*map(as_array, (logprobs, logits, targets, temperature)))
     return logprobs, logits
 
@@ -42,14 +43,16 @@ def sample(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _target_logprobs(logprobs: Array, logits: Array, targets: Array, temperature: Array) -> None:
     rows, vocabulary = logits.shape
     for row in prange(rows):
-        line, scale = at(logits, row * vocabulary), ONE / temperature[row]
-        top, chosen = largest(line, vocabulary), line[targets[row]]
+        given, scale = at(logits, row * vocabulary), ONE / temperature[row]
+        wide = np.empty(vocabulary, np.float32)
+        line, target = at(wide, 0), targets[row]
+        copy_scaled(line, given, vocabulary, ONE)
+        top, chosen = largest(line, vocabulary), wide[target]
         total = exponentiate(line, vocabulary, top, scale)
         logprobs[row] = (chosen - top) * scale - np.log(total)
-        factor = -scale / total
-        for i in range(vocabulary):
-            store(line, i, line[i] * factor)
-        store(line, targets[row], line[targets[row]] + scale)
+        wide[target] -= total
+        copy_scaled(given, line, vocabulary, -scale / total)
+        keep_alive(wide)
 
 
 @serial

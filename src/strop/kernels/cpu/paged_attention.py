@@ -34,7 +34,7 @@ def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, layout: PagedLayout, how: Attention
 ) -> Tensor:
     out = q.new_empty(*q.shape[:2], v.shape[2])
-    keys, values = map(as_array, cache)
+    keys, values = as_array(cache.keys), as_array(cache.values)
     _write(keys, values, as_array(k), as_array(v), layout.slots)
     _attend(
         as_array(out), as_array(q), keys, values, layout.starts, layout.positions, layout.pages,

@@ -48,6 +48,8 @@ class PanelMatrix(Matrix):
     int8 weights are widened as they are read, and multiplied in the same way.
     """
 
+    factor_dtype = torch.float32
+
     def __init__(self, weight: Tensor, int8: bool = False) -> None:
         self.outputs, self.integers = len(weight), int8 or weight.dtype is torch.bfloat16
         if not self.integers and _holds_bfloat16_values(weight):

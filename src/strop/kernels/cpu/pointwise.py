@@ -23,35 +23,20 @@ from strop.kernels.cpu.scalars import (
 )
 
 
-class Op(torch.autograd.Function):
-    @classmethod
-    def run(cls, *arguments: Any) -> Any:
-        """Skips autograd when it is off: at decoding's sizes it costs more than the kernel."""
-        return cls.apply(*arguments) if torch.is_grad_enabled() else cls.forward(None, *arguments)
+def add_norm(
+    out: Tensor, total: Tensor, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+) -> None:
+    residual = x.new_zeros(x.shape) if residual is None else residual
+    _add_norm(*map(as_array, (out, total, x, residual, weight)), epsilon)
 
 
-class AddRmsNorm(Op):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
-    ) -> tuple[Tensor, Tensor]:
-        out, total = x.new_empty(x.shape), x.new_empty(x.shape)
-        residual = x.new_zeros(x.shape) if residual is None else residual
-        _add_norm(*map(as_array, (out, total, x, residual, weight)), epsilon)
-        if ctx:
-            ctx.save_for_backward(total, weight)
-            ctx.epsilon = epsilon
-        return out, total
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        total, weight = ctx.saved_tensors
-        d_x, d_weight = torch.empty_like(total), None
-        scales = torch.empty(len(total), dtype=torch.float32)
-        _add_norm_backward(*map(as_array, (d_x, scales, *gradients, total, weight)), ctx.epsilon)
-        if ctx.needs_input_grad[2]:
-            d_weight = (scales @ (gradients[0].float() * total)).to(weight.dtype)
-        return d_x, d_x if ctx.needs_input_grad[1] else None, d_weight, None
+def add_norm_backward(
+    d_x: Tensor, d_out: Tensor, d_total: Tensor, total: Tensor,
+    weight: Tensor, epsilon: float, trains_weight: bool,
+) -> Tensor | None:  # fmt: skip
+    scales = torch.empty(len(total), dtype=torch.float32)
+    _add_norm_backward(*map(as_array, (d_x, scales, d_out, d_total, total, weight)), epsilon)
+    return (scales @ (d_out.float() * total)).to(weight.dtype) if trains_weight else None
 
 
 @serial
@@ -96,25 +81,10 @@ def _add_norm_backward(
             store(at(d_x, start), i, through_norm + load(at(d_total, start), i))
 
 
-class SplitAndRotate(Op):
-    @staticmethod
-    def forward(
-        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int
-    ) -> tuple[Tensor, ...]:
-        tokens, heads, size = qkv.shape
-        counts = heads - 2 * kv_heads, kv_heads, kv_heads
-        parts = tuple(qkv.new_empty(tokens, count, size) for count in counts)
-        _rotate(*map(as_array, (qkv, *parts, cos, sin)), False)
-        if ctx:
-            ctx.save_for_backward(cos, sin)
-            ctx.shape = qkv.shape
-        return parts
-
-    @staticmethod
-    def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor | None, ...]:
-        d_qkv = d_parts[0].new_empty(ctx.shape)
-        _rotate(*map(as_array, (d_qkv, *d_parts, *ctx.saved_tensors)), True)
-        return d_qkv, None, None, None
+def rotate(
+    qkv: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, back: bool
+) -> None:
+    _rotate(*map(as_array, (qkv, q, k, v, cos, sin)), back)
 
 
 @serial
@@ -133,7 +103,6 @@ def _rotate_heads(
 
 @parallel
 def _rotate(qkv: Array, q: Array, k: Array, v: Array, cos: Array, sin: Array, back: bool) -> None:
-    """Fills q, k and v from qkv or, if `back`, the other way round with the inverse rotation."""
     tokens, heads, size = q.shape
     kv_heads, half = k.shape[1], size // 2
     q_width, kv_width = heads * size, kv_heads * size
@@ -146,21 +115,12 @@ def _rotate(qkv: Array, q: Array, k: Array, v: Array, cos: Array, sin: Array, ba
         copy_scaled(joined if back else part, part if back else joined, kv_width, ONE)
 
 
-class SwiGlu(Op):
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-        _swiglu(as_array(out), as_array(gate_up))
-        if ctx:
-            ctx.save_for_backward(gate_up)
-        return out
+def swiglu(out: Tensor, gate_up: Tensor) -> None:
+    _swiglu(as_array(out), as_array(gate_up))
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        (gate_up,) = ctx.saved_tensors
-        d_gate_up: Tensor = gate_up.new_empty(gate_up.shape)
-        _swiglu_backward(*map(as_array, (d_gate_up, *gradients, gate_up)))
-        return d_gate_up
+
+def swiglu_backward(d_gate_up: Tensor, d_out: Tensor, gate_up: Tensor) -> None:
+    _swiglu_backward(*map(as_array, (d_gate_up, d_out, gate_up)))
 
 
 @parallel

@@ -103,6 +103,12 @@ def at(_: Any, memory: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def keep_alive(_: Any, array: Any) -> Any:
+    """Numba frees an array after its last use, whatever pointers into it are still in use."""
+    return types.void(array), lambda *_: None
+
+
+@intrinsic
 def float_bits(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], ir.IntType(32))
