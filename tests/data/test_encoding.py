@@ -17,6 +17,7 @@ from support import (
     samples_of,
     shown,
     sums,
+    write_rows,
 )
 
 
@@ -71,15 +72,32 @@ def test_training_and_rollout_share_prompt_ids_with_one_bos(llama):
     assert prompt.token_ids.tolist().count(BOS) == 1
 
 
+def test_tokens_follow_files_that_change_in_place(with_template, tmp_path):
+    model, tokenizer = with_template(TEMPLATE), byte_tokenizer()
+    path = write_rows(tmp_path / "rows.jsonl", [{"messages": chat("Q", "Yes")}])
+
+    def answer():
+        (sample,) = samples_of(model, path)
+        return tokenizer.convert_ids_to_tokens(sample.token_ids[sample.loss_indices].tolist())
+
+    assert answer() == ["Y", "e", "s", "<|end|>"]
+    tokenizer.add_tokens(["Yes"])
+    tokenizer.save_pretrained(model)
+    assert answer() == ["Yes", "<|end|>"]
+    (model / "chat_template.jinja").write_text(TEMPLATE.replace("<|end|>", "</s>"))
+    assert answer() == ["Yes", "</s>"]
+    write_rows(tmp_path / "rows.jsonl", [{"messages": chat("Q", "Yet")}])
+    assert answer() == ["Y", "e", "t", "</s>"]
+
+
 def test_a_template_that_rewrites_earlier_turns(with_template):
     model = with_template(
         TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split(';')[-1]")
     )
-    first, second = shown(model, [{"messages": chat("a", "why;b", "c", "why;d")}])
-    assert first.endswith("assistant\n[why;b<|end|>]\n")
-    assert second.endswith(
-        "assistant\nb<|end|>\n<|start|>user\nc<|end|>\n<|start|>assistant\n[why;d<|end|>]\n"
-    )
+    assert brief(model, [{"messages": chat("a", "why;b", "c", "why;d")}]) == [
+        "user:a;assistant:[why;b;]",
+        "user:a;assistant:b;user:c;assistant:[why;d;]",
+    ]
 
 
 def test_text_that_a_template_drops_is_still_trained(with_template):

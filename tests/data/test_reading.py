@@ -141,6 +141,23 @@ def test_bad_files(llama, tmp_path, name, content, message):
         prepare(llama, tmp_path / name)
 
 
+def test_cells_stay_as_typed(llama, tmp_path):
+    (path := tmp_path / "a.csv").write_text(
+        "instruction,input,output\nNA,,007\n2024-01-02,null,1.50\n"
+    )
+    assert brief(llama, path) == [
+        "user:NA;assistant:[007;]",
+        "user:2024-01-02\nnull;assistant:[1.50;]",
+    ]
+
+
+def test_other_rows_never_change_a_rows_types(llama, tmp_path):
+    rows = [{"question": "Q", "answer": 7}, {"question": "Q", "answer": 1.5}]
+    alone = ["user:Q;assistant:[7;]", "user:Q;assistant:[1.5;]"]
+    for order in 1, -1:
+        assert brief(llama, write_rows(tmp_path / "a.jsonl", rows[::order])) == alone[::order]
+
+
 def test_a_row_of_a_table_means_what_it_does_alone(roomy, tmp_path):
     question, call, *rest = TOOL_USE["messages"]
     other = TOOL_USE | {"messages": [question, call | {"tool_calls": [add_call(a=1)]}, *rest]}

@@ -274,6 +274,19 @@ def test_other_runtimes_get_the_runs_system_prompt_and_variables(tmp_path):
         )
 
 
+def test_an_exported_base_model_stops_at_the_end_of_its_turn(tmp_path):
+    base = write_tiny_model(tmp_path / "base", "llama", eos=[EOS])
+    settings = {"max_steps": 20, "lr_scheduler_type": "constant"}
+    run = trained(base, tmp_path / "run", [{"messages": chat("Q", "A")}], **settings)
+    folder = strop.export(model=run, output_dir=tmp_path / "out")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(
+        chat("Q"), add_generation_prompt=True, return_tensors="pt"
+    )
+    (ids,) = plain(folder).generate(**prompt, max_new_tokens=5)
+    assert tokenizer.decode(ids).endswith("assistant\nA<|end|>")
+
+
 def test_no_file_names_a_local_path_or_the_data(run, llama, tmp_path):
     folder = strop.export(model=run, output_dir=tmp_path / "out", max_shard_size="100KB")
     assert len(list(folder.glob("model-*.safetensors"))) > 1

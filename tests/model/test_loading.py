@@ -114,9 +114,10 @@ def test_a_models_own_code_runs_only_when_asked_for(llama, tmp_path):
     config |= {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(strop.StropError, match="custom code"):
+    with pytest.raises(strop.StropError) as refusal:
         strop.load(folder)
     assert not (tmp_path / "ran").exists()
+    assert refusal.match("custom code")
 
 
 def test_folders_that_are_not_models(llama, tmp_path):

@@ -57,10 +57,10 @@ def with_void_end(folder, family):
 def test_a_base_model_learns_to_stop(tmp_path, family):
     model = with_void_end(tmp_path / "base", family)
     run = train(model, tmp_path / "run", max_steps=40, lr_scheduler_type="constant")
-    indices = trained_rows(run)
-    assert (indices if family == "llama" else indices["lm_head"]) == [START, END]
     ((answer,),) = strop.load(run, dtype="float32").generate([chat("Ping")], temperature=0)
     assert (answer.text, answer.token_ids[-1]) == ("Pong", END)
+    indices = trained_rows(run)
+    assert (indices if family == "llama" else indices["lm_head"]) == [START, END]
 
 
 def test_a_real_model_learns_a_new_end_of_turn_with_default_settings(tmp_path):

@@ -106,7 +106,7 @@ def test_no_rank_outlives_the_command(llama, tmp_path, number):
                 rank.terminate()
         finally:
             process.send_signal(number)
-        said = process.communicate()[1]
+        said = process.communicate(timeout=60)[1]  # the pipe closes when the last rank ends
     assert len(ranks) == 2 and addresses == {"127.0.0.1"} and "Traceback" not in said
     until(lambda: all(map(is_gone, ranks)), seconds=10)
     if number == signal.SIGTERM:

@@ -268,6 +268,17 @@ def test_what_the_deadline_stops(hang):
     assert signal.getitimer(signal.ITIMER_VIRTUAL)[0] == 0
 
 
+@pytest.mark.parametrize(
+    "slow",
+    [lambda: time.sleep(5), lambda: re.match(r"(a+)+$", "a" * 28 + "b")],
+    ids=["waiting", "backtracking"],
+)
+def test_an_overdue_call_does_not_run_to_its_end(slow):
+    started = time.monotonic()
+    assert isinstance(deadline.outcome_within(0.05, slow), deadline.Overdue)
+    assert time.monotonic() - started < 3
+
+
 def test_off_the_main_thread_a_loop_is_stopped_and_a_wait_is_left_behind():
     threads, release = [], threading.Event()
 

@@ -160,6 +160,16 @@ def test_kl_starts_at_zero_also_from_an_adapter(llama, tmp_path, tuner):
     assert max(column(run, "logprob_gap")) < 1e-3
 
 
+@pytest.mark.parametrize(("prompts", "samples"), [(3, 2), (2, 5)])
+def test_no_size_has_to_divide_another(llama, tmp_path, prompts, samples):
+    sizes = {"batch_size": prompts, "num_generations": samples, "max_steps": -(-5 // prompts)}
+    run = train(llama, tmp_path, dataset=sums(5), max_completion_length=2, **sizes)
+    drawn = sorted(
+        (record["row"], record["sample"]) for record in run.read_log("completions.jsonl")
+    )
+    assert drawn == [(row, sample) for row in range(5) for sample in range(samples)]
+
+
 def test_later_steps_on_one_batch_are_clipped(llama, tmp_path):
     run = train(llama, tmp_path, num_iterations=3, learning_rate=1e-2)
     first, *later = column(run, "clip_fraction")

@@ -26,6 +26,16 @@ def final_weights(run):
     return load_file(next((run.path / "final").glob("*.safetensors")))
 
 
+def test_the_loss_equals_a_worked_example(llama, tmp_path):
+    run = train(llama, tmp_path, dataset=[{"messages": chat("Hi", "Yes")}], max_steps=1)
+    text = "<s><|start|>user\nHi<|end|>\n<|start|>assistant\nYes<|end|>"
+    ids = AutoTokenizer.from_pretrained(llama).encode(text, add_special_tokens=False)
+    labels = [-100] * (len(ids) - 4) + ids[-4:]  # Y, e, s and <|end|>
+    plain = AutoModelForCausalLM.from_pretrained(llama)
+    expected = plain(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()
+    assert run.metrics[0]["loss"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_full_tuning_equals_a_plain_torch_loop(llama, tmp_path):
     settings = {"weight_decay": 0.1, "max_grad_norm": 0.5, "warmup_steps": 2, "adam_epsilon": 1e-6}
     run = train(
@@ -227,6 +237,21 @@ def test_a_non_finite_step_is_never_applied(llama, tmp_path, monkeypatch):
     assert all(tensor.isfinite().all() for tensor in final_weights(run).values())
     with pytest.raises(strop.StropError, match="not finite for 3 steps"):
         train(llama, tmp_path / "always", max_steps=9)
+
+
+def test_a_finite_loss_with_a_nan_gradient_is_not_applied(llama, tmp_path, monkeypatch):
+    objective, exponents = SftObjective.__call__, iter([1000])
+
+    def overflowing(self, *arguments):
+        loss = objective(self, *arguments)[0]
+        masked = (loss * next(exponents, 0)).exp()
+        return torch.where(torch.tensor(False), masked, loss), {}
+
+    monkeypatch.setattr(SftObjective, "__call__", overflowing)
+    run = train(llama, tmp_path, max_steps=2)
+    assert run.metrics[0]["loss"] > 0 and run.metrics[0]["grad_norm"] is None
+    assert ["skipped" in metrics for metrics in run.metrics] == [True, False]
+    assert all(tensor.isfinite().all() for tensor in final_weights(run).values())
 
 
 def test_a_reused_config_follows_new_data_and_epochs(llama, tmp_path):

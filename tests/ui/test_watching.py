@@ -1,7 +1,11 @@
 import json
 import os
+import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,6 +64,38 @@ def test_a_job_that_never_made_its_folder_has_failed_with_its_cause(folders, run
         runs.resume(runs.named("early"))
     until(lambda: runs.named("early").state == "failed")
     assert runs.all()[0].cause.startswith("Can't read the dataset missing.jsonl")
+
+
+def test_a_job_outlives_the_ui_and_is_found_by_the_next(folders):
+    os.mkfifo("config.yaml")  # the job waits here until the UI is gone
+    program = (
+        "import os, pathlib, signal, sys\n"
+        "from strop.ui.jobs import Jobs\n"
+        "Jobs(pathlib.Path(sys.argv[1])).start('train', ['train', 'config.yaml'])\n"
+        "os.killpg(0, signal.SIGKILL)"
+    )
+    ui = subprocess.run([sys.executable, "-c", program, folders.runs], start_new_session=True)
+    assert ui.returncode == -signal.SIGKILL
+    (job,) = Jobs(folders.runs).of_kind("train")
+
+    def is_delivered():
+        with suppress(OSError):  # while nothing reads it
+            with os.fdopen(os.open("config.yaml", os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
+                pipe.write("model: m\ndataset: missing.jsonl")
+            return True
+        return False
+
+    until(lambda: is_delivered() or not job.is_alive)
+    until(lambda: not job.is_alive)
+    assert job.cause.startswith("Can't read the dataset missing.jsonl")
+
+
+def test_an_odd_path_stays_literal(folders):
+    path = "$(touch ran) 'a  b'.jsonl"
+    job = Jobs(folders.runs).start("train", ["train", "--model", "m", "--dataset", path])
+    until(lambda: not job.is_alive)
+    assert not Path("ran").exists()
+    assert job.cause.startswith(f"Can't read the dataset {path}")
 
 
 def test_a_job_that_was_to_replace_a_run_is_started_again_and_not_that_run(folders, runs, llama):
