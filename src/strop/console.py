@@ -27,7 +27,8 @@ def excerpt(text: Any, head: int, tail: int) -> str:
 
 def say(message: str) -> None:
     if not _is_muted:
-        print(printable(message), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a job outlives the reader of its messages
+            print(printable(message), file=sys.stderr, flush=True)
         for path in _logs:
             # A full disk is reported by whatever needs it.
             with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:

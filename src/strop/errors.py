@@ -1,6 +1,16 @@
 import difflib
+import errno
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+NO_MEMORY = re.compile(r"out of memory|can't allocate memory")  # in torch's RuntimeErrors
+_ON_REFUSAL = "Choose a place that you may write to."
+_ON_FULL = "Free some space, and run it again."
+_NEXT_STEPS = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), _ON_FULL) | dict.fromkeys(
+    (errno.EROFS, errno.EACCES, errno.EPERM), _ON_REFUSAL
+)
 
 
 class StropError(ValueError):
@@ -20,6 +30,27 @@ def located(place: str) -> Iterator[None]:
         yield
     except StropError as error:
         raise StropError(f"{place}: {error}") from None
+
+
+@contextmanager
+def writing(place: object) -> Iterator[None]:
+    """Gives a write that the system refused its cause and a next step."""
+    try:
+        yield
+    except StropError:
+        raise
+    except Exception as error:
+        if not (number := _system_error(error)):
+            raise
+        advice = _NEXT_STEPS.get(number, "Check the path and its disk.")
+        raise StropError(f"Can't write {place}: {os.strerror(number)}. {advice}") from error
+
+
+def _system_error(error: Exception) -> int | None:
+    if isinstance(error, OSError):  # NumPy reports a short write without a number
+        return error.errno or (errno.ENOSPC if " requested and " in str(error) else None)
+    found = re.search(r"\(os error (\d+)\)", str(error))  # safetensors and tokenizers
+    return int(found[1]) if found else None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -213,9 +213,6 @@ def test_only_whole_checkpoints_count(stopped, tmp_path):
     checkpoints = tmp_path / "run/checkpoints"
     assert {path.suffix for path in checkpoints.glob("*/*")} <= {".json", ".safetensors", ".jinja"}
     (checkpoints / ".step-6.partial").mkdir()
-    os.truncate(checkpoints / "step-4/trainer.safetensors", 100)
-    with pytest.raises(strop.StropError, match="step-4 is damaged"):
-        strop.train(**stopped)
     facts = json.loads((path := checkpoints / "step-4/trainer.json").read_text())
     path.write_text(json.dumps(facts | {"format_version": 99}))
     with pytest.raises(strop.StropError, match="newer Strop"):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from strop.cli.parser import Command, parse_command
 from strop.console import say
-from strop.errors import StropError
+from strop.errors import NO_MEMORY, StropError, first_line
 from strop.options import DataOptions, TrainOptions
 from strop.options.export import ExportOptions
 from strop.options.inference import ChatOptions, EvalOptions, InferOptions
@@ -53,10 +53,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say("strop: stopped.")
         return 128 + getattr(stop, "signal_number", 2)
     except BrokenPipeError:  # as in `strop data --json | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass
+    except OSError as error:  # any path may turn out to be forbidden, or on a full disk
+        place = f"{error.filename}: " if error.filename else ""
+        cause = error.strerror or first_line(error)
+        say(f"strop: {place}{cause}. Check the path, its permissions and the disk's free space.")
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not NO_MEMORY.search(str(error)):
+            raise
+        say(
+            "strop: Out of memory. Lower kv_cache_tokens or max_batch_size if a model generates, "
+            f"or use a smaller model. ({first_line(error):.200})"
+        )
+        return 2
+    finally:
+        _drop_unwritable_output()
     return 0
 
 
 def _run(arguments: list[str]) -> None:
     call = parse_command(COMMANDS, arguments)
     importlib.import_module(f"strop.cli.{call.name}").run(call)
+    print(end="", flush=True)  # while a failure can still be reported
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and complain."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -73,9 +73,14 @@ class Renderer:
     def prompt_ids(
         self, messages: list[Message], tools: list[Tool] | None = None, **variables: Any
     ) -> list[int]:
+        return self.pieces.encode([self.prompt_text(messages, tools, **variables)])[0].tolist()
+
+    def prompt_text(
+        self, messages: list[Message], tools: list[Tool] | None = None, **variables: Any
+    ) -> str:
         prepared = self.template.prepare(messages, tools)
         variables |= {"tools": tools} if tools else {}
-        return self.pieces.encode([self.template.prompt(prepared, **variables)])[0].tolist()
+        return self.template.prompt(prepared, **variables)
 
     def text_ids(self, text: str) -> list[int]:
         """Text as it is. It gets the tokenizer's BOS token only if it does not start with one."""

@@ -11,7 +11,7 @@ from strop.inference.tasks import task_of
 from strop.options import TrainOptions, parse_options
 from strop.options.inference import EvalOptions, JobOptions
 from strop.options.rewards import RewardOptions
-from strop.runs.folder import CONFIG, Run, date_of
+from strop.runs.folder import CONFIG, Run, check_config, date_of
 from strop.runs.source import locate, run_folder, starting_model
 
 RESULTS = "results"
@@ -25,6 +25,7 @@ def results_folder(options: JobOptions) -> Path:
 def training_of(options: JobOptions) -> TrainOptions | None:
     if not (folder := run_folder(options.adapter or options.model)):
         return None
+    check_config(folder)
     with located(str(folder / CONFIG)):
         # Only the caller can allow code to run: the folder may be someone else's.
         trust = {"trust_remote_code": options.trust_remote_code}

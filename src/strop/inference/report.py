@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from strop.errors import StropError
+from strop.errors import StropError, writing
 from strop.inference.grading import Grades
 from strop.inference.measures import ROUNDING, Measure, row_means
 from strop.inference.metrics import PERPLEXITY
@@ -19,9 +19,9 @@ from strop.inference.results import (
     SCORES,
     JobId,
     Results,
+    append,
     locked,
     read_lines,
-    writing,
 )
 from strop.inference.rows import Rows
 from strop.runs.folder import Record, json_line
@@ -59,15 +59,14 @@ def claimed(folder: Path, job: JobId) -> Iterator[None]:
     refusal = StropError(f"{folder} holds another job's results. Choose another output_dir.")
     if taken and not (folder / OWNER).exists():
         raise refusal
-    with locked(folder / OWNER) as file:
+    with locked(folder / OWNER, "output_dir") as file:
         file.seek(0)
         if file.read() != owner:
             if taken:
                 raise refusal
             with writing(folder):
                 file.truncate(0)
-                file.write(owner)
-                file.flush()
+            append(file, owner)
         yield
 
 

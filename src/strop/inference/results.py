@@ -1,6 +1,5 @@
 """A job's result file. Each line names its job, so the file alone says who may go on with it."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -9,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from strop.errors import StropError
+from strop.errors import StropError, writing
 from strop.inference.measures import Measure
+from strop.limits import MOST_ROW_CHARACTERS
 from strop.runs.folder import Record, json_line
+from strop.runs.locking import holding
 
 REPORT, SCORES, CHANGED = "report.json", "scores.jsonl", "changed.jsonl"  # an evaluation's
 
@@ -62,7 +63,7 @@ class ResultWriter:
     @contextmanager
     def resumed(self, numbers: Iterator[int]) -> Iterator[int]:
         """Opens the file, and yields how many of the rows with these numbers it has."""
-        with locked(self._path) as self._file:
+        with locked(self._path, self._option) as self._file:
             self._check(numbers)
             try:
                 yield self.rows
@@ -73,8 +74,10 @@ class ResultWriter:
         """Checks that the file holds this job's first rows, and drops a line that was cut off."""
         self._file.seek(0)
         end = 0
-        for line in self._file:
+        while line := self._file.readline(MOST_ROW_CHARACTERS):
             start = json_line(self._head(next(numbers, -1))).removesuffix("}\n").encode()
+            if not line.endswith(b"\n") and line.startswith(start):  # only its own is read whole
+                line += self._file.readline()
             # After a power cut, a file may end in zeros.
             if not line.endswith(b"\n") and start.startswith(line.rstrip(b"\0")[: len(start)]):
                 if not end and not line.strip(b"\0"):
@@ -104,10 +107,8 @@ class ResultWriter:
             self.first_error = self.first_error or errors[0]
 
     def flush(self) -> None:
-        pending, self._waiting = memoryview("".join(self._waiting).encode()), []
-        with writing(self._path):
-            while pending:  # unbuffered, so that closing has nothing left to fail on
-                pending = pending[os.write(self._file.fileno(), pending) :]
+        pending, self._waiting = "".join(self._waiting), []
+        append(self._file, pending.encode())
 
     def _refusal(self, record: Record) -> StropError:
         parts = str(record.get("job")).split("-")
@@ -123,28 +124,23 @@ class ResultWriter:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file for appending. The lock goes with the process, however that ends."""
+def locked(path: Path, option: str = "result_path") -> Iterator[BinaryIO]:
+    """Opens a file for reading, and for `append`."""
     if path.exists() and not path.is_file():
         raise StropError(f"Can't write results to {path}, which is not a regular file.")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+b")
-    with file:
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StropError(f"Another job is still writing {path}.") from None
+    with file, holding(file.fileno(), path, option):
         yield file
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StropError(f"Can't write {path}: {error.strerror}.") from None
+def append(file: BinaryIO, content: bytes) -> None:
+    """Unbuffered, so that closing has nothing left to fail on."""
+    pending = memoryview(content)
+    with writing(file.name):
+        while pending:
+            pending = pending[os.write(file.fileno(), pending) :]
 
 
 def _parsed(line: bytes) -> Record:

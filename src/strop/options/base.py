@@ -4,9 +4,12 @@ import inspect
 import json
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from strop.limits import load_json
 
 
 class Options(BaseModel):
@@ -52,9 +55,15 @@ def _expand_path(value: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     path = os.path.expanduser(value)  # noqa: PTH111
+    if "\0" in str(path):
+        raise ValueError("should be a path without a null character")
     written = str(path).encode(errors="replace")
     if len(written) > 4000 or max(map(len, written.split(b"/"))) > 255:
         raise ValueError("should be a path that is not too long for a file system")
+    try:
+        Path(path).resolve()
+    except RuntimeError:
+        raise ValueError("should be a path whose links do not form a loop") from None
     return path
 
 
@@ -77,8 +86,8 @@ def _as_rows(value: Any) -> Any:
 
 def _from_json(value: Any) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
+        return load_json(value) if isinstance(value, str) else value
+    except ValueError as error:
         raise ValueError(f"should be a JSON object ({error})") from None
 
 

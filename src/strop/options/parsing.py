@@ -1,6 +1,6 @@
 """From flags, YAML or keywords to checked options, with errors that name the option."""
 
-import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -12,12 +12,14 @@ from pydantic import ValidationError
 
 from strop.console import say
 from strop.errors import OptionsError, StropError, suggestion
+from strop.limits import MOST_CONFIG_BYTES, TOO_DEEP, is_too_deep, load_json, read_small
 from strop.options.base import Options
 from strop.options.data import TokenizerOptions
 from strop.options.foreign import translate
 from strop.options.foreign.names import NATIVE, foreign_keys, is_known
 
 Schema = TypeVar("Schema", bound=Options)
+_ONLY_READ = "dataset", "val_dataset"  # a file may have any name, and rows are checked one by one
 
 
 def parse_options(
@@ -27,12 +29,12 @@ def parse_options(
     keys."""
     written = read_config(Path(config)) if config else {}
     if not issubclass(schema, TokenizerOptions):  # such as `generate`'s keywords
-        return _check(schema, {**written, **values}, {})
+        return check_options(schema, {**written, **values}, {})
     translation = translate(schema, written, values)
     if translation.refusals:
         raise StropError("\n".join(translation.refusals))
     settings = translation.settings
-    options = _check(
+    options = check_options(
         schema,
         {name: setting.value for name, setting in settings.items()},
         {name: setting.key for name, setting in settings.items() if setting.key != name},
@@ -46,14 +48,18 @@ def read_config(path: Path) -> dict[str, Any]:
     kind = "JSON" if path.suffix.lower() == ".json" else "YAML"
     try:
         if kind == "JSON":  # YAML would refuse its tabs
-            content = json.loads(path.read_bytes(), object_pairs_hook=_unique)
+            content = load_json(read_small(path), object_pairs_hook=_unique)
         else:
-            content = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+            content = yaml.load(read_small(path), _Loader)
+        if is_too_deep(content):
+            raise RecursionError
         if isinstance(content, dict | None):
             return _unique((str(k).replace("-", "_"), v) for k, v in (content or {}).items())
     except OSError as error:
         raise StropError(f"Can't read the config {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except RecursionError:
+        raise StropError(f"The config {path} is {TOO_DEEP}.") from None
+    except Exception as error:  # a tag, such as !!bool, fails in its own way
         raise StropError(f"The config {path} is not valid {kind}: {error}") from None
     raise StropError(f"The config {path} should hold lines of the form `option: value`.")
 
@@ -65,8 +71,11 @@ def unknown_option(name: str, schema: type[Options]) -> str:
     return f"Unknown option '{name}'.{suggestion(name, known)}"
 
 
-def _check(schema: type[Schema], values: dict[str, Any], keys: dict[str, str]) -> Schema:
+def check_options(schema: type[Schema], values: dict[str, Any], keys: dict[str, str]) -> Schema:
     """`keys` are what the user wrote for the options that they did not call by name."""
+    for name, value in values.items():
+        if name not in _ONLY_READ and not _is_unicode(value):
+            raise StropError(f"{name} is not UTF-8 text: {value!a:.80}. Type it again as UTF-8.")
     try:
         return schema(**values)
     except ValidationError as error:
@@ -80,6 +89,13 @@ def _check(schema: type[Schema], values: dict[str, Any], keys: dict[str, str]) -
         raise refusal from None
 
 
+def _is_unicode(value: Any) -> bool:
+    """Python keeps a command line's stray bytes as surrogates, which tokenizers can't take."""
+    if isinstance(value, list | dict):
+        return all(map(_is_unicode, value.values() if isinstance(value, dict) else value))
+    return not (isinstance(value, str) and re.search("[\ud800-\udfff]", value))
+
+
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     content: dict[str, Any] = {}
     for name, value in pairs:
@@ -89,14 +105,34 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would let the last of two equal keys win in silence."""
+class _Loader(yaml.SafeLoader):
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._sizes: dict[yaml.Node, float] = {}
+        self._repeated = 0.0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        """Aliases of aliases let a few lines stand for gigabytes."""
+        is_alias, before = self.check_event(yaml.AliasEvent), self._repeated
+        node: Any = super().compose_node(parent, index)
+        if is_alias:
+            self._repeated += self._sizes.get(node, math.inf)  # or it holds itself
+        else:
+            written = node.end_mark.index - node.start_mark.index
+            self._sizes[node] = written + self._repeated - before
+        if self._repeated > MOST_CONFIG_BYTES:
+            raise yaml.YAMLError(
+                f"its aliases repeat over the limit of {MOST_CONFIG_BYTES:,} bytes"
+            )
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets '{key.value}' again")
+        """PyYAML would let the last of two equal keys win in silence."""
+        names = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if (name := str(key.value)) in names:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets '{name:.80}' again")
+            names.add(name)
         return super().construct_mapping(node, deep)
 
 

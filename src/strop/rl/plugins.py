@@ -67,7 +67,7 @@ def import_file(path: Path) -> dict[str, Any]:
     try:
         with _swift_stand_in() as registered:
             spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a script may parse the command line, and exit
         raise StropError(
             f"Importing {path} raised {type(error).__name__}: {first_line(error)}"
         ) from error

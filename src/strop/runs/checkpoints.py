@@ -3,10 +3,13 @@
 import json
 import re
 import shutil
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from strop.errors import StropError, first_line
+from strop.console import say
+from strop.errors import StropError, writing
+from strop.runs.damage import damage_in
 from strop.runs.folder import CHECKPOINTS, FORMAT_VERSION
 
 FACTS, TENSORS = "trainer.json", "trainer.safetensors"
@@ -26,20 +29,50 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def read_facts(folder: Path) -> dict[str, Any]:
-    try:
-        facts = json.loads((folder / FACTS).read_bytes())
-    except (OSError, ValueError) as error:
-        raise damaged(folder, error) from None
+    facts = json.loads((folder / FACTS).read_bytes())
     if facts["format_version"] > FORMAT_VERSION:
         raise StropError(f"{folder} was written by a newer Strop. Upgrade to resume it.")
     return facts
 
 
-def damaged(folder: Path, error: Exception) -> StropError:
-    return StropError(
-        f"The checkpoint {folder} is damaged: {first_line(error)}. "
-        "Move it away to resume from the one before."
-    )
+def tensor_files(folder: Path) -> list[Path]:
+    shards = map(shard_name, range(read_facts(folder).get("shards", 0)))
+    return [folder / name for name in (TENSORS, *shards)]
+
+
+def last_good_step(run: Path, needs_best: bool) -> int:
+    """Of the checkpoints that a run can go on from. It is 0 if none was saved."""
+    steps = saved_steps(run)
+    for step in reversed(steps):
+        folder = run / checkpoint_name(step)
+        damage = _damage(folder)
+        if not damage and needs_best:
+            best = run / checkpoint_name(read_facts(folder)["best"]["step"] or step)
+            damage = _damage(best) if best.exists() else None
+        if not damage:
+            return step
+        say(f"Can't resume after step {step:,}. {damage}")
+    if steps:
+        raise StropError(
+            f"No checkpoint in {run / CHECKPOINTS} is whole. Restore one from a copy, or move "
+            "that folder away and resume, which starts again from the first step."
+        )
+    return 0
+
+
+def _damage(folder: Path) -> str | None:
+    found = damage_in([folder / FACTS]) or damage_in(tensor_files(folder))
+    return found and f"The checkpoint {folder} is damaged: {found}."
+
+
+def set_aside_after(run: Path, step: int) -> None:
+    """As the newest, they would outlast the good ones when checkpoints are pruned."""
+    for later in (number for number in saved_steps(run) if number > step):
+        folder = run / checkpoint_name(later)
+        names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in count(1))
+        with writing(folder):
+            target = folder.rename(next(name for name in names if not name.exists()))
+        say(f"Moved {folder.name} to {target}")
 
 
 def prune(run: Path, limit: int, best: int | None) -> None:

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from safetensors import SafetensorError
 
-from strop.console import copied_to
-from strop.errors import StropError, first_line
+from strop.console import copied_to, say
+from strop.errors import StropError, writing
+from strop.options.parsing import read_config
+from strop.runs.locking import TakenError
 from strop.runs.processes import identity_of
 
 FORMAT_VERSION = 1
@@ -28,6 +29,8 @@ COMPLETIONS, VALIDATION_COMPLETIONS = "completions.jsonl", "validation_completio
 _LOGS = PROBLEMS, METRICS, VALIDATION, COMPLETIONS, VALIDATION_COMPLETIONS
 # Some readers end a line at these, terminals obey them, or UTF-8 lacks them.
 _UNSAFE = re.compile("[\\x7f-\\x9f\\u2028\\u2029\\ud800-\\udfff]")
+# Half of a YAML file is valid too, so a run's config is written between these.
+_OPENING, _ENDING = "# The options of a Strop run.\n", "# The end of its options.\n"
 
 Record = dict[str, Any]
 
@@ -43,11 +46,17 @@ class Run:
 
     @property
     def config(self) -> Record:
-        return yaml.safe_load((self.path / CONFIG).read_bytes())
+        check_config(self.path)
+        return read_config(self.path / CONFIG)
 
     @property
     def status(self) -> Record:
-        return json.loads((self.path / STATUS).read_bytes())
+        try:
+            return dict(json.loads((self.path / STATUS).read_bytes()))
+        except (ValueError, TypeError):
+            raise StropError(
+                f"{self.path / STATUS} is damaged. Resuming the run writes it anew."
+            ) from None
 
     @property
     def metrics(self) -> list[Record]:
@@ -61,7 +70,20 @@ class Run:
         path = self.path / name
         # What follows the last newline is a line that is still being written.
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines]
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError:
+            raise StropError(f"{path} has a line that is not JSON. Move the file away.") from None
+
+
+def check_config(run: Path) -> None:
+    with (run / CONFIG).open(errors="replace") as file:
+        is_ours = _OPENING.startswith(file.read(len(_OPENING)))
+        if is_ours and not any(line.strip() == _ENDING.strip() for line in file):
+            raise StropError(
+                f"{run / CONFIG} is cut off. Restore it from a copy, or move it away and give "
+                "the run's options again."
+            )
 
 
 class Progress(NamedTuple):
@@ -109,18 +131,22 @@ class RunWriter:
             "started": time.time(),
         }
         if resumes:
+            if not Progress.of(path).state:
+                say(f"{path / STATUS} is damaged, and is written anew.")
             self.update_status(step=Progress.of(path).step, date=date_of(path).isoformat())
             return
         check_free(path)
-        try:
+        with writing(path):
             path.mkdir(parents=True, exist_ok=True)
             if Progress.of(path).ended_before_training:
                 for name in (*_LOGS, STATUS):
                     (path / name).unlink(missing_ok=True)
-            with (path / STATUS).open("x") as file:  # fails if another job got here first
-                json.dump(self._status, file)
-        except OSError as error:
-            raise StropError(f"Can't use {path} as the run folder: {error.strerror}.") from None
+            (path / STATUS).touch(exist_ok=False)  # fails if another job got here first
+        try:
+            self.update_status()
+        except StropError:
+            (path / STATUS).unlink()  # or the folder would count as taken
+            raise
 
     def __enter__(self) -> "RunWriter":
         self._copying = ExitStack()
@@ -129,12 +155,20 @@ class RunWriter:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._copying.close()
-        if error is None:
-            self.update_status(state="finished")
-        elif isinstance(error, KeyboardInterrupt):
-            self.update_status(state="stopped")
-        else:
-            self.update_status(state="failed", error=str(error) or type(error).__name__)
+        try:
+            if error is None:
+                self.update_status(state="finished")
+            elif isinstance(error, KeyboardInterrupt):
+                self.update_status(state="stopped")
+            else:
+                self.update_status(state="failed", error=str(error) or type(error).__name__)
+        except StropError:
+            # A full disk has no room for a draft, but the file keeps the block that it has.
+            with suppress(OSError), (self.path / STATUS).open("r+") as file:
+                file.write(json.dumps(self._status, indent=2))
+                file.truncate()
+            if error is None:  # otherwise that is the one to report
+                raise
 
     def update_status(self, **changes: Any) -> None:
         self._status |= changes | {"updated": time.time()}
@@ -144,21 +178,28 @@ class RunWriter:
     def write_config(self, options: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(dict(options), sort_keys=False, allow_unicode=True)
         with self.publishing(CONFIG) as draft:
-            draft.write_text(text, encoding="utf-8")
+            draft.write_text(_OPENING + text + _ENDING, encoding="utf-8")
+            _sync(draft)
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         lines = map(json_line, records)
         if first := next(lines, None):
-            with (self.path / name).open("a", encoding="utf-8") as file:
+            with writing(path := self.path / name), path.open("a", encoding="utf-8") as file:
                 file.writelines(chain([first], lines))
 
     def log_sizes(self) -> dict[str, int]:
         return {name: path.stat().st_size for name in _LOGS if (path := self.path / name).exists()}
 
     def cut_logs(self, sizes: Mapping[str, int]) -> None:
-        """Drops what was logged after a checkpoint. The resumed run logs it again."""
+        """Drops what was written after a checkpoint. The resumed run writes it again."""
         for name, size in self.log_sizes().items():
-            os.truncate(self.path / name, min(size, sizes.get(name, 0)))
+            path, wanted = self.path / name, sizes.get(name, 0)
+            if size < wanted:
+                say(f"{path} was cut off, so it lacks some of the earlier lines.")
+            with writing(path):
+                os.truncate(path, _end_of_lines(path, min(size, wanted)))
+        for draft in (self.path / CHECKPOINTS).glob(".step-*"):
+            _remove(draft)
 
     @contextmanager
     def publishing(self, name: str) -> Iterator[Path]:
@@ -166,20 +207,19 @@ class RunWriter:
         target = self.path / name
         draft, former = _beside(target, "partial"), _beside(target, "former")
         try:
-            target.parent.mkdir(exist_ok=True)
-            shutil.rmtree(draft, ignore_errors=True)  # left by a job that was killed
-            yield draft
-            for path in draft.rglob("*") if draft.is_dir() else ():
-                if path.is_file():
-                    with path.open("rb+") as file:
-                        os.fsync(file.fileno())
-            if target.is_dir():
-                shutil.rmtree(former, ignore_errors=True)
-                target.replace(former)
-            draft.replace(target)
-        except (OSError, SafetensorError) as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise StropError(f"Can't write {target}: {first_line(error)}") from error
+            with writing(target):
+                target.parent.mkdir(exist_ok=True)
+                _remove(draft)  # left by a job that was killed
+                yield draft
+                for path in filter(Path.is_file, draft.rglob("*")) if draft.is_dir() else ():
+                    _sync(path)
+                if target.is_dir():
+                    _remove(former)
+                    target.replace(former)
+                draft.replace(target)
+        except BaseException:
+            _remove(draft)
+            raise
         shutil.rmtree(former, ignore_errors=True)
 
 
@@ -210,6 +250,28 @@ def _beside(target: Path, ending: str) -> Path:
     return target.with_name(f".{target.name}.{ending}")
 
 
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _end_of_lines(path: Path, size: int) -> int:
+    """Where the last whole line ends, within the first `size` bytes."""
+    with path.open("rb") as file:
+        while size:
+            start = file.seek(max(size - 2**16, 0))
+            if end := file.read(size - start).rfind(b"\n") + 1:
+                return start + end
+            size = start
+    return 0
+
+
 def record_failure(path: Path, cause: str, since: float) -> None:
     """For a job that was started after `since`, by whoever has seen it end."""
     job = Progress.of(path)
@@ -228,7 +290,7 @@ def check_free(path: Path) -> None:
     ]
     if taken and not Progress.of(path).ended_before_training:
         advice = ", or go on with resume" if STATUS in taken else ""
-        raise StropError(f"{path} already holds {taken[0]}. Choose another output_dir{advice}.")
+        raise TakenError(f"{path} already holds {taken[0]}. Choose another output_dir{advice}.")
 
 
 def json_line(record: Mapping[str, Any]) -> str:

@@ -5,8 +5,9 @@ from itertools import count
 from pathlib import Path
 
 from strop.console import say
-from strop.errors import StropError
+from strop.errors import StropError, writing
 from strop.runs.folder import STATUS, Progress, Run, check_free
+from strop.runs.locking import TakenError
 from strop.runs.processes import is_alive
 
 # What runs of Strop, and of tools built on Transformers' Trainer, leave in their folder.
@@ -25,7 +26,7 @@ def check_replaceable(folder: Path, inputs: Iterable[Path]) -> None:
 
 def check_not_running(folder: Path) -> None:
     if Progress.of(folder).state == "running" and is_alive(Run(folder).status):
-        raise StropError(f"The run in {folder} is still going. Choose another output_dir.")
+        raise TakenError(f"The run in {folder} is still going. Choose another output_dir.")
 
 
 def move_aside(folder: Path) -> None:
@@ -34,10 +35,8 @@ def move_aside(folder: Path) -> None:
     folder = folder.resolve()
     names = (folder.with_name(f"{folder.name}.old-{number}") for number in count(1))
     target = next(name for name in names if not name.exists())
-    try:
+    with writing(target):
         folder.rename(target)
-    except OSError as error:
-        raise StropError(f"Can't move {folder} aside: {error.strerror}.") from None
     say(f"Moved the earlier run to {target}")
 
 

@@ -1,19 +1,23 @@
 """`resume`: a run goes on with the options that it started with."""
 
+import os
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from strop.errors import StropError
+from strop.console import say
+from strop.errors import StropError, located
 from strop.options import TrainOptions, parse_options
 from strop.options.engines import CHANGE_RESULTS, OutsideOptions
 from strop.options.foreign.settings import plain
-from strop.options.parsing import read_config
+from strop.options.parsing import check_options
 from strop.options.progress import CheckpointOptions
 from strop.options.reporting import ReportOptions
 from strop.options.scaling import RankOptions, SamplerOptions
-from strop.runs.folder import CONFIG, STATUS, Progress
+from strop.runs.checkpoints import saved_steps
+from strop.runs.damage import damage_in
+from strop.runs.folder import CONFIG, FINAL, STATUS, Progress, Run, check_config
 
 # These don't change what is learnt, or are checked in other ways: the data by its fingerprint.
 # Code may change, since a reward that raised has to be mended.
@@ -34,13 +38,15 @@ _MODELS = ("model", "adapter", "reward_model")
 
 def parse_training(values: Mapping[str, Any], config: str | PathLike[str] | None) -> TrainOptions:
     """With `resume`, `output_dir` is enough: its own config gives the rest."""
-    folder = Path(values.get("output_dir") or "").expanduser()
+    # Unlike `Path`, this leaves an unknown user's `~name` as it is.
+    folder = Path(os.path.expanduser(values.get("output_dir") or ""))  # noqa: PTH111
     is_complete = config or {"model", "dataset"} <= values.keys()
     resumes = plain(values.get("resume")) not in (None, False)  # a flag's value is still text
     if resumes and values.get("output_dir") and not is_complete:
         if not (folder / CONFIG).exists() and values.keys() <= {"resume", "output_dir"}:
             raise StropError(f"There is no run to resume in {folder}.")
         if (folder / CONFIG).exists() and "model_name_or_path" not in values:
+            check_config(folder)
             config = folder / CONFIG
     return parse_options(TrainOptions, values, config)
 
@@ -49,11 +55,21 @@ def is_resumable(folder: Path) -> bool:
     return (folder / STATUS).exists()
 
 
+def has_finished(folder: Path) -> bool:
+    if Progress.of(folder).state != "finished":
+        return False
+    if damage := damage_in(sorted((folder / FINAL).glob("*"))):
+        say(f"The model in {folder / FINAL} is damaged, and is made again: {damage}.")
+    return not damage
+
+
 def as_started(options: TrainOptions, folder: Path) -> TrainOptions:
-    if not (folder / CONFIG).exists() or not Progress.of(folder).step:  # nothing binds it yet
+    has_begun = Progress.of(folder).step or saved_steps(folder)  # the status may be damaged
+    if not (folder / CONFIG).exists() or not has_begun:  # nothing binds it yet
         return options
-    saved = read_config(folder / CONFIG)
-    started = TrainOptions(**saved)
+    saved = Run(folder).config
+    with located(str(folder / CONFIG)):
+        started = check_options(TrainOptions, saved, {})
     given = {name: getattr(options, name) for name in options.model_fields_set}
     for name, value in given.items():
         is_free = name in _MAY_CHANGE or name not in saved or value in (None, "auto")
@@ -67,9 +83,10 @@ def as_started(options: TrainOptions, folder: Path) -> TrainOptions:
     # Rows from Python are in the folder, wherever that is now.
     for name in ("dataset", "val_dataset"):
         settings[name] = [
-            _moved(item, Path(saved["output_dir"]), folder) for item in settings.get(name, [])
+            _moved(item, Path(started.output_dir or folder), folder)
+            for item in settings.get(name, [])
         ]
-    return TrainOptions(**settings)
+    return check_options(TrainOptions, settings, {})
 
 
 def _moved(item: Any, before: Path, now: Path) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 from strop.errors import StropError, first_line
 from strop.options.data import TokenizerOptions
+from strop.runs.damage import damage_in
 from strop.runs.folder import CHECKPOINTS, CONFIG, FINAL, FORMAT_VERSION, STATUS, Run
 
 SETTINGS = "strop.json"  # beside the weights: how the model was prompted in training
@@ -49,7 +50,7 @@ class Source:
     def settings(self) -> dict[str, Any]:
         path = find_file(self.name, SETTINGS)
         with loading(self.name):
-            settings = json.loads(path.read_bytes()) if path else {}
+            settings = dict(json.loads(path.read_bytes())) if path else {}
         if settings.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
             raise StropError(f"{self.name} was written by a newer Strop. Upgrade to open it.")
         return settings
@@ -126,14 +127,28 @@ def loading(name: str) -> Iterator[None]:
     except StropError:
         raise
     except Exception as error:
-        raise StropError(f"Can't load the model {name}: {first_line(error)}") from error
+        cause = first_line(error)
+        with suppress(OSError, LookupError, TypeError):
+            cause = _damage_of(Path(name)) or cause
+        raise StropError(f"Can't load the model {name}: {cause}") from error
+
+
+def _damage_of(folder: Path) -> str | None:
+    """Libraries don't say which file they failed on. An adapter's may be one of its base's."""
+    damage, config = damage_in(sorted(folder.glob("*"))), folder / "adapter_config.json"
+    if not damage and config.exists():
+        folder = Path(json.loads(config.read_bytes())["base_model_name_or_path"])
+        damage = damage_in(sorted(folder.glob("*")))
+    return damage and f"in {folder}, {damage}. Copy it again, or name another checkpoint."
 
 
 def _folder_or_hub_name(model: str) -> str:
     path = Path(model)
     if (path / STATUS).exists():
         if not (path / FINAL).is_dir():
-            raise StropError(f"The run {model} has not finished. Name one of its checkpoints.")
+            raise StropError(
+                f"The run {model} has not finished. Name one of its checkpoints, or resume it."
+            )
         path /= FINAL
     if path.is_dir():
         if not any((path / name).exists() for name in ("config.json", "adapter_config.json")):

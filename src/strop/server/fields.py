@@ -1,6 +1,7 @@
 """Each endpoint's request. A field that is not declared here is refused."""
 
-from typing import Annotated, Any, Literal, Self
+from itertools import islice
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -19,13 +20,18 @@ from strop.errors import suggestion
 from strop.server.errors import ApiError
 
 MOST_COMPLETIONS, MOST_INPUTS = 128, 2048  # in one request, as at OpenAI
-TokenIds = Annotated[list[StrictInt], Field(min_length=1)]
+MOST_FIELDS = 100  # more than any object has, so one of the first so many is refused
+T = TypeVar("T")
+# An error for each of a million wrong items would take gigabytes, and stall all other clients.
+Many = Annotated[list[T], Field(fail_fast=True)]
+TokenIds = Annotated[Many[StrictInt], Field(min_length=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
-Texts = Annotated[list[str | TokenIds], Field(min_length=1, max_length=MOST_INPUTS)]
+Texts = Annotated[Many[str | TokenIds], Field(min_length=1, max_length=MOST_INPUTS)]
 Inputs = str | TokenIds | Texts
-Messages = Annotated[list[dict[str, Any]], Field(min_length=1)]
+Messages = Annotated[Many[dict[str, Any]], Field(min_length=1)]
 
 
 class Fields(BaseModel):
@@ -36,7 +42,7 @@ class Fields(BaseModel):
     def _null_is_absent(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        return dict(islice((item for item in given.items() if item[1] is not None), MOST_FIELDS))
 
     @classmethod
     def read(cls, body: bytes) -> Self:
@@ -92,7 +98,7 @@ class GenerationFields(ModelFields):
     n: Annotated[int, Field(ge=1, le=MOST_COMPLETIONS)] = 1
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: Stop | Annotated[Many[Stop], Field(max_length=16)] = []
     ignore_eos: bool = False
     seed: int | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
@@ -102,7 +108,7 @@ class GenerationFields(ModelFields):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[Annotated[int, Field(ge=0)], Bias], Field(fail_fast=True)] = {}
     response_format: ResponseFormat | None = None
 
     @property
@@ -136,16 +142,16 @@ class ChatFields(GenerationFields):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: Annotated[list[CheckedTool], Field(max_length=128)] = []
+    tools: Annotated[Many[CheckedTool], Field(max_length=128)] = []
     tool_choice: Literal["auto", "none", "required"] | ToolFields = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     # These hold as they are, or are labels.
-    modalities: list[Literal["text"]] = []
+    modalities: Many[Literal["text"]] = []
     service_tier: Literal["auto", "default"] = "auto"
     store: Literal[False] = False
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] = {}
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
 
@@ -179,7 +185,7 @@ class Document(Fields):
 
 class RerankFields(TaskFields):
     query: str
-    documents: Annotated[list[str | Document], Field(min_length=1, max_length=MOST_INPUTS)]
+    documents: Annotated[Many[str | Document], Field(min_length=1, max_length=MOST_INPUTS)]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from strop.data.conversation import Message
@@ -28,6 +29,7 @@ from strop.server.grammar import AnswerGrammar
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 COLDEST = 1e-5  # dividing logits by less could overflow, and is as good as greedy
+SLICE, CHARACTERS_A_TOKEN = 2**16, 8  # prose has about four
 _SAME_NAMES = SamplingOptions.model_fields.keys() & GenerationFields.model_fields.keys()
 _SET_BY_SERVER = {"self", "messages", "tools", "add_generation_prompt", "chat_template", "tokenize"}
 
@@ -45,9 +47,11 @@ def chat_prompts(fields: ChatFields, engine: Engine, dialect: Dialect) -> Prompt
     if len({fields.max_tokens, fields.max_completion_tokens} - {None}) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ.", "max_tokens")
     offered = [] if fields.tool_choice == "none" else fields.tools
-    ids = engine.renderer.prompt_ids(
+    text = engine.renderer.prompt_text(
         text_messages(fields.messages), read_tools(offered), **_variables(fields, dialect)
     )
+    _refuse_far_too_long(text, engine)
+    ids = engine.renderer.pieces.encode([text])[0].tolist()
     calling, schema = _calling(fields, dialect), _schema(fields)
     forced = fields.tool_choice not in ("auto", "none")
     settings: dict[str, Any] = {"top_logprobs": fields.top_logprobs}
@@ -73,9 +77,11 @@ def completion_prompts(fields: CompletionFields, engine: Engine, _: Dialect) -> 
     if len(prompts) * fields.n > MOST_COMPLETIONS:
         raise ApiError(400, f"A request may ask for {MOST_COMPLETIONS} completions at most.", "n")
     settings = {"top_logprobs": fields.logprobs or 0, "json_schema": _schema(fields)}
-    ids = [renderer.text_ids(one) if isinstance(one, str) else one for one in prompts]
-    requests = []
-    for one in ids:
+    ids, requests = [], []
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            _refuse_far_too_long(prompt, engine)
+        ids.append(one := renderer.text_ids(prompt) if isinstance(prompt, str) else prompt)
         room = max(engine.longest - len(one), 1)
         most = fields.max_tokens or min(max(COMPLETION_TOKENS, fields.min_tokens), room)
         requests.append(_request(one, fields, most, engine, settings))
@@ -105,6 +111,21 @@ def text_messages(written: list[dict[str, Any]]) -> list[Message]:
     return messages
 
 
+def _refuse_far_too_long(text: str, engine: Engine) -> None:
+    """Tokenizing megabytes at once takes a gigabyte, so such a text is first counted in slices."""
+    if len(text) <= max(SLICE, CHARACTERS_A_TOKEN * engine.longest):
+        return
+    starts = range(0, len(text), SLICE)
+    counts = (len(engine.renderer.text_ids(text[at : at + SLICE])) for at in starts)
+    if any(total > 2 * engine.longest for total in accumulate(counts)):  # cuts add a few tokens
+        raise _too_long(engine, f"The prompt has over {2 * engine.longest}.")
+
+
+def _too_long(engine: Engine, cause: str) -> ApiError:
+    message = f"The model's maximum context length is {engine.longest} tokens. {cause}"
+    return ApiError(400, message, code="context_length_exceeded")
+
+
 def _request(
     ids: list[int],
     fields: GenerationFields,
@@ -115,12 +136,8 @@ def _request(
     """Without `most`, a completion may fill the context."""
     room = engine.longest - len(ids)
     if room < (most or 1):
-        raise ApiError(
-            400,
-            f"The model's maximum context length is {engine.longest} tokens. The prompt has "
-            f"{len(ids)}, and the completion needs room for {most or 1}.",
-            code="context_length_exceeded",
-        )
+        cause = f"The prompt has {len(ids)}, and the completion needs room for {most or 1}."
+        raise _too_long(engine, cause)
     if fields.min_tokens > (most or room):
         raise ApiError(400, f"min_tokens is above the most tokens, {most or room}.", "min_tokens")
     values = {name: getattr(fields, name) for name in _SAME_NAMES} | settings

@@ -77,8 +77,8 @@ class Assembly:
         )
 
     def run(self, folder: Path, resumes: bool) -> None:
-        writer = claim_folder(folder, resumes, self.options.overwrite_output_dir, self.ranks)
-        with writer, explained(self.ranks), ExitStack() as closing:
+        claim = claim_folder(folder, resumes, self.options.overwrite_output_dir, self.ranks)
+        with claim as writer, explained(self.ranks), ExitStack() as closing:
             check_shared(writer, self.data.train.fingerprint, self.ranks)
             writer.update_status(date=self.date.isoformat())
             inputs = (

@@ -10,9 +10,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from strop.errors import StropError, first_line
+from strop.errors import StropError, first_line, writing
 from strop.model import Model
-from strop.runs.checkpoints import FACTS, TENSORS, damaged, read_facts, shard_name
+from strop.runs.checkpoints import FACTS, TENSORS, shard_name, tensor_files
 from strop.runs.folder import FORMAT_VERSION
 from strop.training.optimizer import Optimizer
 from strop.training.stages import State
@@ -47,19 +47,21 @@ def write_checkpoint(
 
 def restore_weights(folder: Path, model: Model) -> dict[str, dict[str, Tensor]]:
     """Returns the checkpoint's other parts. Any number of ranks may have written it."""
-    names = [TENSORS, *map(shard_name, range(read_facts(folder).get("shards", 0)))]
     parts: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}, "stage": {}}
     try:
         with ExitStack() as stack:
             pieces: dict[str, list[Any]] = {}
-            for file in [stack.enter_context(safe_open(folder / name, "pt")) for name in names]:
+            for path in tensor_files(folder):
+                file = stack.enter_context(safe_open(path, "pt"))
                 for key in file.keys():  # noqa: SIM118
                     pieces.setdefault(key, []).append(file.get_slice(key))
             for key, found in pieces.items():
                 part, name = key.split("/", 1)
                 parts[part][name] = _rows_of(found, model.weights.rows.get(_weight_of(key)))
     except (OSError, SafetensorError) as error:
-        raise damaged(folder, error) from None
+        raise StropError(
+            f"Can't read the checkpoint {folder}: {first_line(error)}. Restore it from a copy."
+        ) from None
     saved, masters = parts.pop("weights"), model.weights.masters
     if {n: t.shape for n, t in saved.items()} != {n: t.shape for n, t in masters.items()}:
         raise StropError(f"The checkpoint {folder} is of another model, or another tuning method.")
@@ -76,10 +78,8 @@ def _weight_of(key: str) -> str:
 
 
 def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
-    try:
+    with writing(path):
         save_file(tensors, path)
-    except (OSError, SafetensorError) as error:
-        raise StropError(f"Can't write {path}: {first_line(error)}") from None
 
 
 def _rows_of(pieces: list[Any], wanted: range | None) -> Tensor:

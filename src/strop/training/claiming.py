@@ -1,24 +1,35 @@
 """Gives a run its folder. The first rank writes it, and all must be able to read it."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from strop.errors import StropError
 from strop.ranks import Ranks
 from strop.runs.folder import STATUS, Onlooker, RunWriter
+from strop.runs.locking import locked_folder
 from strop.runs.replacing import move_aside
 
 
-def claim_folder(folder: Path, resumes: bool, overwrites: bool, ranks: Ranks) -> RunWriter:
+@contextmanager
+def claim_folder(
+    folder: Path, resumes: bool, overwrites: bool, ranks: Ranks
+) -> Iterator[RunWriter]:
+    """The folder was checked before the rows were read, and another job may have come since."""
     writer: RunWriter = Onlooker(folder.resolve())
 
     def claim() -> None:
         nonlocal writer
         if overwrites and not resumes:
-            move_aside(folder)
-        writer = RunWriter(folder.resolve(), resumes)
+            with locked_folder(writer.path):
+                move_aside(folder)
+        lock.enter_context(locked_folder(writer.path))
+        writer = RunWriter(writer.path, resumes)
 
-    ranks.first(claim)
-    return writer
+    with ExitStack() as lock:
+        ranks.first(claim)
+        with writer:
+            yield writer
 
 
 def check_shared(writer: RunWriter, fingerprint: str, ranks: Ranks) -> None:

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from strop.errors import Stopped
@@ -53,4 +53,5 @@ class Interrupts:
             raise Stopped(self._asked or number)
         self._asked = number
         if self._ranks.is_first:
-            os.write(2, _NOTICE)  # `print` may be what was interrupted
+            with suppress(OSError):  # Ctrl-C has also ended the `tee` that read it
+                os.write(2, _NOTICE)  # `print` may be what was interrupted

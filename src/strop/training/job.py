@@ -18,8 +18,9 @@ from strop.rl.environments import World
 from strop.rl.plugins import check_not_importing
 from strop.rl.reward_functions import load_reward_functions
 from strop.runs.folder import FINAL, Progress, Run, RunWriter, check_free, date_of, record_failure
+from strop.runs.locking import TakenError
 from strop.runs.replacing import check_not_running, check_replaceable
-from strop.runs.resuming import as_started, is_resumable
+from strop.runs.resuming import as_started, has_finished, is_resumable
 from strop.runs.source import Source, locate
 from strop.runs.trackers import check_trackers
 from strop.training.dry_run.estimate import Estimate
@@ -43,7 +44,7 @@ def run_training(options: TrainOptions) -> Run | Estimate:
 
 def run_rank(given: TrainOptions, ranks: Ranks, may_start_ranks: bool = False) -> Run:
     folder, options, resumes = _resolve(given, ranks)
-    if resumes and ranks.first(partial(Progress.of, folder)).state == "finished":
+    if resumes and ranks.first(partial(has_finished, folder)):
         say(f"The run has finished already. Its model is in {folder / FINAL}")
         return Run(folder.resolve())
     assemble = _check_inputs(folder, options, resumes, ranks)
@@ -59,7 +60,7 @@ def _dry_run(given: TrainOptions) -> Estimate:
     if launched_size() > 1:
         raise StropError("A dry run is one process. Start it without a launcher, and give nproc.")
     folder, options, resumes = _resolve(given, ALONE)
-    if resumes and Progress.of(folder).state == "finished":
+    if resumes and has_finished(folder):
         raise StropError(f"The run in {folder} has finished, so there is nothing to estimate.")
     assemble = _check_inputs(folder, options, resumes, ALONE)
     if options.nproc > 1 or options.ray_address:
@@ -118,6 +119,8 @@ def _start_ranks(given: TrainOptions, options: TrainOptions) -> Run:
         return run_on_ranks(
             partial(run_rank, given), options.nproc, options.device, options.ddp_timeout
         )
+    except TakenError:
+        raise
     except StropError as error:  # the first rank may not know the cause, or be dead itself
         record_failure(folder, str(error), since)
         raise

@@ -10,13 +10,21 @@ from typing import Any
 from strop.console import say
 from strop.errors import StropError
 from strop.ranks import agreed, is_agreed
-from strop.runs.checkpoints import checkpoint_name, prune, read_facts, saved_steps
+from strop.runs.checkpoints import (
+    checkpoint_name,
+    last_good_step,
+    prune,
+    read_facts,
+    saved_steps,
+    set_aside_after,
+)
 from strop.runs.folder import (
     COMPLETIONS,
     FINAL,
     METRICS,
     VALIDATION,
     VALIDATION_COMPLETIONS,
+    Onlooker,
     RunWriter,
 )
 from strop.runs.trackers import Trackers
@@ -53,16 +61,19 @@ class Loop:
         self._settled: tuple[dict[str, Any], State] | None = None
 
     def resume(self) -> None:
-        """From the last checkpoint, or from the start if there is none."""
-        steps = self.ranks.first(partial(saved_steps, self.writer.path))
-        if not steps:
+        """From the last whole checkpoint, or from the start if there is none."""
+        needs_best = self.options.load_best_model_at_end
+        if not (step := self.ranks.first(partial(last_good_step, self.writer.path, needs_best))):
             self.writer.cut_logs({})
             return
-        folder = self.writer.path / checkpoint_name(steps[-1])
+        folder = self.writer.path / checkpoint_name(step)
         facts = read_facts(folder)
         for name, fingerprint in self.fingerprints.items():
             if facts["fingerprints"][name] != fingerprint:
-                raise StropError(f"The {name} are not those that the run started with.")
+                raise StropError(
+                    f"The {name} are not those that the run started with. Give those, or choose "
+                    "another output_dir."
+                )
         parts = restore_weights(folder, self.model)
         self.optimizer.restore(parts["optimizer"])
         self.stage.restore(facts["stage"], {n: t.numpy().copy() for n, t in parts["stage"].items()})
@@ -73,6 +84,8 @@ class Loop:
         )
         self.best, self._saved_step = Best(**facts["best"]), self.step
         self.model.weights.version.updates = facts["updates"]
+        if not isinstance(self.writer, Onlooker):
+            set_aside_after(self.writer.path, step)
         self.writer.cut_logs(facts["logs"])
         say(f"Resuming after step {self.step:,}.")
 
@@ -91,8 +104,9 @@ class Loop:
             except BaseException as error:
                 # The first error is the one to report.
                 with suppress(OSError, StropError):
-                    if is_agreed(error) or not self.model.shards:
+                    if not self._has_diverged and (is_agreed(error) or not self.model.shards):
                         self._save_checkpoint()
+                with suppress(OSError):
                     self._say_how_to_resume()
                 with suppress(StropError):
                     if is_agreed(error):  # torchrun would end the first rank in its save
@@ -131,10 +145,10 @@ class Loop:
         self._settle()
         self.trackers.log(self.step, metrics, held_out=False)
         self.display.show_step(metrics)
-        if self.skipped >= min(MOST_SKIPPED_IN_A_ROW, len(self.rates)):
+        if self._has_diverged:
             message = (
                 f"The loss or gradient was not finite for {self.skipped} steps, up to step "
-                f"{self.step}. Try a lower learning_rate, or dtype float32."
+                f"{self.step}. Start a new run with a lower learning_rate, or dtype float32."
             )
             raise agreed(StropError(message))
         if self.skipped:
@@ -181,6 +195,10 @@ class Loop:
         self.trackers.log(self.step, report.metrics, held_out=True)
         self.display.show_validation(self.step, report, is_last=self._is_over())
 
+    @property
+    def _has_diverged(self) -> bool:
+        return self.skipped >= min(MOST_SKIPPED_IN_A_ROW, len(self.rates))
+
     def _is_over(self) -> bool:
         patience = self.options.early_stopping_patience
         return self.step == len(self.rates) or bool(
@@ -212,7 +230,9 @@ class Loop:
         with self.writer.publishing(checkpoint_name(self.step)) as draft:
             write_checkpoint(draft, self.model, self.optimizer, *self._settled)
         self._saved_at, self._saved_step = time.monotonic(), self.step
-        if self.ranks.is_first and (limit := options.save_total_limit or (not options.save_steps)):
+        limit = options.save_total_limit or (not options.save_steps)
+        # Weights that give no finite loss must not push out a checkpoint whose weights may.
+        if self.ranks.is_first and limit and not self.skipped:
             prune(
                 self.writer.path, limit, self.best.step if options.load_best_model_at_end else None
             )
@@ -226,7 +246,12 @@ class Loop:
         return step is not None and self.ranks.is_first
 
     def _say_how_to_resume(self) -> None:
-        if steps := saved_steps(self.writer.path):
+        steps = saved_steps(self.writer.path)
+        if self._has_diverged:  # a resumed run would do the same
+            if sound := [step for step in steps if step < self.step - self.skipped]:
+                folder = self.writer.path / checkpoint_name(sound[-1])
+                say(f"The last checkpoint from before that is {folder}, which --model takes.")
+        elif steps:
             command = f"strop train --resume --output_dir {shlex.quote(str(self.writer.path))}"
             if self.ranks.size != self.options.nproc:
                 command = f"start the ranks as before, with -m {command}"

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 from strop.errors import StropError
+from strop.limits import load_json
 
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -45,8 +46,8 @@ def as_json(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value, strict=False)
-    except (ValueError, RecursionError) as error:
+        return load_json(value, strict=False)
+    except ValueError as error:
         raise StropError(f"{what} is not valid JSON ({error}): {value!r:.60}.") from None
 
 

@@ -1,6 +1,5 @@
 """LLaMA-Factory's dataset_info.json. An entry is looked at only when it is used."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from strop.data.layouts.columns import Spelling
 from strop.data.layouts.messages import CALL, Tags
 from strop.data.reading.files import CATALOG
 from strop.errors import StropError, first_line
+from strop.limits import load_json, read_small
 
 _ONLY_IF_DECLARED = ("system", "system_prompt", "history", "tools")
 _ROLE_TAGS = {
@@ -56,7 +56,7 @@ def read_catalog(folder: Path) -> dict[str, Any]:
     """Empty if the folder has none."""
     path = folder / CATALOG
     try:
-        catalog = json.loads(path.read_bytes()) if path.exists() else {}
+        catalog = load_json(read_small(path)) if path.exists() else {}
     except (OSError, ValueError) as error:
         raise StropError(f"Can't read {path}: {first_line(error)}.") from None
     if not isinstance(catalog, dict):

@@ -1,6 +1,7 @@
 """CSV and TSV. Cells stay text. The header is the first line that names a column Strop can use."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TextIO
@@ -8,8 +9,10 @@ from typing import TextIO
 from strop.console import say
 from strop.data.layouts.columns import STARTS, Spelling
 from strop.data.layouts.fields import TextRow
+from strop.data.reading.lines import numbered_lines, too_large
 from strop.data.reading.row import Row
 from strop.errors import StropError, located
+from strop.limits import MOST_ROW_CHARACTERS
 
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 20
@@ -17,7 +20,8 @@ MOST_TITLE_LINES = 20
 
 def read_csv(file: TextIO, name: str, spelling: Spelling) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    head = list(islice(file, MOST_TITLE_LINES + 1))
+    rest = (line for _, line in numbered_lines(file, name))
+    head = list(islice(rest, MOST_TITLE_LINES + 1))
     if not "".join(head).strip():
         return
     with located(name):
@@ -25,11 +29,19 @@ def read_csv(file: TextIO, name: str, spelling: Spelling) -> Iterator[Row]:
     if skipped := " ".join("".join(head[:above]).split()):
         say(f"{name}: the header is on line {above + 1}. Skipped above it: {skipped:.200}")
     spaced = f"{delimiter} " in head[above]  # whoever types "a, b" here does so below too
-    lines = chain(head[above:], file)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    size = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for line in chain(head[above:], rest):
+            if (size := size + len(line)) > MOST_ROW_CHARACTERS:  # a row may have many lines
+                raise too_large(place, "that its quotation marks are closed")
+            yield line
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     while True:
-        place = f"{name}, line {above + reader.line_num + 1}"
+        place, size = f"{name}, line {above + reader.line_num + 1}", 0
         try:
             cells = next(reader)
         except StopIteration:
@@ -78,7 +90,7 @@ def _filled_cells(line: str, delimiter: str) -> list[str]:
 
 def _header(cells: list[str], place: str) -> list[str]:
     names = [cell.strip() for cell in cells]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise StropError(f"{place}: the header has the column '{twice[0]}' twice.")
     return names
 

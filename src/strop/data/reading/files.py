@@ -10,9 +10,10 @@ from strop.console import say
 from strop.data.layouts import Spelling
 from strop.data.reading.csv_rows import read_csv
 from strop.data.reading.json_rows import read_json
+from strop.data.reading.lines import numbered_lines
+from strop.data.reading.parquet_rows import read_parquet
 from strop.data.reading.row import Row
 from strop.errors import StropError, first_line
-from strop.options.base import TableRow
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 CATALOG = "dataset_info.json"
@@ -33,14 +34,14 @@ def read_file(path: Path, spelling: Spelling, name: str | None = None) -> Iterat
         raise StropError(f"Can't read {name}: save it as one of {', '.join(SUFFIXES)}.")
     try:
         if kind == ".parquet":
-            yield from _read_parquet(path, name)
+            yield from read_parquet(path, name)
             return
         opener = gzip.open if name.lower().endswith(".gz") else open
         with opener(path, "rt", encoding="utf-8-sig") as file:
             if kind in (".csv", ".tsv"):
                 yield from read_csv(file, name, spelling)
             elif kind == ".txt":
-                for number, line in enumerate(file, start=1):
+                for number, line in numbered_lines(file, name):
                     if not line.isspace():
                         yield Row(f"{name}, line {number}", {"text": line.removesuffix("\n")})
             else:
@@ -94,17 +95,3 @@ def files_in(
 def _split_name(word: str) -> str:
     word = re.sub("(?<=...)(set|data)$", "", word.lower())
     return _SPLITS.get(word, word)
-
-
-def _read_parquet(path: Path, name: str) -> Iterator[Row]:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        with ParquetFile(path) as file:
-            batches = file.iter_batches(batch_size=1024, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            for number, cells in enumerate(rows):
-                yield Row(f"{name}, row {number}", TableRow(cells))
-    except pyarrow.ArrowException as error:
-        raise StropError(f"Can't read the dataset {name}: {first_line(error)}") from None

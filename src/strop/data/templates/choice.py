@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from strop.console import say
 from strop.errors import StropError
+from strop.limits import read_small
 from strop.runs.source import loading
 
 PLAIN = (
@@ -64,8 +65,10 @@ def _read(path: Path) -> str:
             f"chat_template should be a Jinja file or a folder, such as {path.parent}."
         )
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return read_small(path).decode("utf-8-sig").replace("\r\n", "\n")
     except OSError as error:
         raise StropError(f"Can't read the chat template {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise StropError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise StropError(f"Can't read the chat template {path}: {error}.") from None

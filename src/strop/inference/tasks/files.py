@@ -8,7 +8,7 @@ from safetensors import safe_open
 from transformers.models.auto import modeling_auto as auto
 
 from strop.console import say
-from strop.errors import StropError, first_line
+from strop.errors import StropError
 from strop.model.scores import VALUE_HEAD
 from strop.options.tasks import TaskType
 from strop.runs.source import Source, find_file, loading
@@ -26,10 +26,8 @@ class ModelFiles:
         """The adapter's JSON file or else the base model's. It is empty if there is none."""
         if not (path := find_file(self.source.holder(file), file)):
             return kind()
-        try:
+        with loading(str(path.parent)):
             value = json.loads(path.read_bytes())
-        except (ValueError, OSError, RecursionError) as error:
-            raise StropError(f"Can't read {path}: {first_line(error)}") from None
         if not isinstance(value, kind):
             raise StropError(f"{path} should hold a JSON {'object' if kind is dict else 'list'}.")
         return value

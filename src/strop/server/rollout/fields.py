@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from strop.options import SamplingOptions
 from strop.options.rollout import BUCKET_BYTES
-from strop.server.fields import Fields
+from strop.server.fields import Fields, Many
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2})*$", max_length=1024)]
@@ -19,21 +19,21 @@ class TrainerFields(Fields):
 
 
 class Prompt(Fields):
-    prompt_ids: list[int]
+    prompt_ids: Many[int]
     options: SamplingOptions
 
 
 class GenerateFields(TrainerFields):
     weights: Name
-    requests: Annotated[list[Prompt], Field(min_length=1)]
-    stop_ids: list[NonNegativeInt]
+    requests: Annotated[Many[Prompt], Field(min_length=1)]
+    stop_ids: Many[NonNegativeInt]
     stream: bool = False
 
 
 class Entry(Fields):
     name: Annotated[str, Field(min_length=1, max_length=1000)]
     dtype: Dtype
-    shape: Annotated[list[NonNegativeInt], Field(max_length=8)]
+    shape: Annotated[Many[NonNegativeInt], Field(max_length=8)]
 
 
 class UpdateFields(TrainerFields):
@@ -41,7 +41,7 @@ class UpdateFields(TrainerFields):
     upload: Name  # tells this attempt's buckets from those of an earlier one
     version: NonNegativeInt
     adapter_config: dict[str, Any] | None = None
-    tensors: list[Entry]
+    tensors: Many[Entry]
 
 
 class GroupFields(TrainerFields):
