@@ -20,7 +20,7 @@ REQUESTS = [
     "Don't let me forget to {chore} at {time} on {day}.",
     "{day}, {time}: {chore}",
 ]
-OTHERS = ["How do I {chore}?", "There is no need to {chore} on {day}.", "Is it {day} today?"]
+OTHERS = ["How do I {chore}?", "There is no need to {chore} on {day}.", "Why should I {chore}?"]
 
 
 def exchange(chance: random.Random, forms: list[str], chores: list[str]) -> tuple[str, str]:

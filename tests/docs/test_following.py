@@ -36,7 +36,7 @@ EXPECTED = {
     "docs/tuning.md": (TUNE, ["runs/qlora"]),
 }
 # Their commands take many minutes or need a GPU, so they are only parsed.
-NOT_FOLLOWED = {"docs/performance.md", "docs/gpu.md"}
+NOT_FOLLOWED = {"docs/performance.md", "docs/gpu.md", "docs/guarantees.md"}
 
 
 @pytest.fixture(scope="module")
