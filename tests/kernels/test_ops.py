@@ -72,13 +72,12 @@ def test_int8_matrix(dtype, rows, outputs, inputs):
     weight[0] = 0
     tuned, plain = TUNED.prepare_int8_matrix(weight), REFERENCE.prepare_int8_matrix(weight.float())
     factors = block_diagonal(8, inputs), block_diagonal(outputs, 8)
-    # On a CPU, the inputs are int16 in any dtype.
-    assert_close(tuned(x), plain(x.float()), torch.bfloat16)
-    assert_close(
-        tuned.adapted(*factors)(x)[0], plain.adapted(*factors)(x.float())[0], torch.bfloat16
-    )
-    exact = x.float() @ weight.float().T
-    assert (plain(x.float()) - exact).norm() < 0.02 * exact.norm()
+    exact = Matrix(weight.float())
+    for matrix, inputs in (tuned, x), (plain, x.float()):
+        both = matrix(inputs), matrix.adapted(*factors)(inputs)[0]
+        rights = exact(x.float()), exact.adapted(*factors)(x.float())[0]
+        for found, right in zip(both, rights, strict=True):
+            assert (found - right).norm() < 0.02 * right.norm()
 
 
 def block_diagonal(rows, columns):

@@ -57,7 +57,7 @@ class Draw:
 
 
 def not_finite(model: Model) -> str:
-    return f"{NOT_FINITE} in {model.dtype}."
+    return f"{NOT_FINITE} in {model.dtype}. Try dtype float32, or an earlier checkpoint."
 
 
 def _add_bias(logits: Tensor, bias: dict[int, float]) -> None:

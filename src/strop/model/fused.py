@@ -89,7 +89,7 @@ class FusedLayer(nn.Module):
         if rows is not None:
             x, residual = x[rows], residual[rows]
         x, residual = _add_norm(kernels, self.out(x), residual, *self.norms[1])
-        return self.down(kernels.swiglu(self.gate_up(x))), residual
+        return self.down(self.gate_up(x), through=kernels.swiglu), residual
 
     def _normalize_heads(self, qkv: Tensor) -> Tensor:
         *q_and_k, v = qkv.split(self.qkv.widths, dim=1)

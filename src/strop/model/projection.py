@@ -1,5 +1,6 @@
 """Linear layers that read the same input, with their LoRA adapters, as one product."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -48,7 +49,9 @@ class Projection:
         self._layers = bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.biases: list[Tensor] = [base.bias for base in bases if base.bias is not None]
         self.widths: list[int] = [base.out_features for base in bases]
-        self._joined = None if is_sharded or not layers[1:] else _join_in_place(self.weights)
+        # A CPU packs a copy in any case, and frozen weights can then stay in their mapped file.
+        is_apart = is_sharded or not layers[1:] or (kernels.name == "cpu" and not self.trains_base)
+        self._joined = None if is_apart else _join_in_place(self.weights)
         self.adapters: list[_Adapter] = []
         self.rank = 0
         self.dropout: SeededDropout | None = None  # the joined layers share one mask
@@ -70,11 +73,14 @@ class Projection:
         self._all_zero: bool | None = None
         self._version = version.number
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, source: Tensor, through: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The input may be a cheap function of the source. Then it is made again, and not kept."""
+        x = through(source) if through else source
         if torch.is_grad_enabled():
             factors = [part.weight for one in self.adapters for part in (one.down, one.up)]
             mask = self.dropout.mask(x) if self.dropout else None
-            out: Tensor = _Project.apply(self, x, mask, *self.weights, *factors)
+            recipe = source.detach(), through
+            out: Tensor = _Project.apply(self, x, mask, *recipe, *self.weights, *factors)
         elif self._adapters_add_nothing():
             out = self._base(backward=False)(x)
         else:
@@ -99,9 +105,9 @@ class Projection:
         return any(weight.requires_grad for weight in self.weights)
 
     @property
-    def identity(self) -> tuple[int, torch.Size]:
+    def identity(self) -> tuple[tuple[int, torch.Size], ...]:
         """Equal for projections over the same memory."""
-        return self.joined.data_ptr(), self.joined.shape
+        return tuple((weight.data_ptr(), weight.shape) for weight in self.weights)
 
     def addresses(self) -> list[int]:
         """Brings all that a decoding pass reads up to date, and says where it is."""
@@ -181,8 +187,7 @@ class Projection:
                 torch.mul(adapter.up.weight, adapter.scale, out=place)
             self._are_factors_outdated = False
         if backward:
-            assert up.pattern is not None
-            return Factor(up.weight.T, up.pattern.T), Factor(down.weight.T)
+            return Factor(up.weight.T), Factor(down.weight.T)
         return down, up
 
     def _blank_factors(self, dtype: torch.dtype) -> tuple[Factor, Factor]:
@@ -213,17 +218,19 @@ def _follows(first: Tensor, second: Tensor) -> bool:
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, projection: Projection, x: Tensor, mask: Tensor | None, *parameters: Tensor
-    ) -> Tensor:
+        ctx: Any, projection: Projection, x: Tensor, mask: Tensor | None,
+        source: Tensor, through: Callable[[Tensor], Tensor] | None, *parameters: Tensor,
+    ) -> Tensor:  # fmt: skip
         out, low = projection.multiply(x, mask=mask)
-        ctx.projection = projection
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:]) else None, low, mask)
+        ctx.projection, ctx.through = projection, through
+        ctx.save_for_backward(source if any(ctx.needs_input_grad[5:]) else None, low, mask)
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         projection: Projection = ctx.projection
         (x, low, mask), d_out = ctx.saved_tensors, gradients[0].contiguous()
+        x = ctx.through(x) if ctx.through and x is not None else x
         d_x, d_low = projection.multiply(d_out, backward=True, mask=mask)
         d_weights = [None] * len(projection.weights)
         if projection.trains_base:
@@ -236,4 +243,4 @@ class _Project(torch.autograd.Function):
                 first, count = adapter.outputs.start, adapter.up.out_features
                 d_up = product(low[:, adapter.ranks], d_out, first, count)
                 d_factors += [d_down[adapter.ranks], d_up.T * adapter.scale]
-        return None, d_x, None, *d_weights, *d_factors
+        return None, d_x, None, None, None, *d_weights, *d_factors

@@ -1,22 +1,17 @@
 """When the device runs out of memory, passes are made again in a way that needs less."""
 
 import gc
-import re
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
 from strop.console import say
+from strop.errors import NO_MEMORY
 from strop.model.decoder import Decoder
 from strop.model.hardware import give_memory_back
 
 Result = TypeVar("Result")
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED")
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    return bool(_NO_MEMORY.search(str(error)))
 
 
 class Thrift:
@@ -44,7 +39,7 @@ class Thrift:
             try:
                 return passes()
             except RuntimeError as error:
-                if not (is_out_of_memory(error) and self._may_retry and self._economize()):
+                if not (NO_MEMORY.search(str(error)) and self._may_retry and self._economize()):
                     raise
             undo()
             gc.collect()  # only now, since the traceback held the activations

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from strop.errors import StropError, first_line
-from strop.model.thrift import is_out_of_memory
+from strop.errors import NO_MEMORY, StropError, first_line
 from strop.ranks import RankLostError, Ranks
 
 _NO_PEER = re.compile(r"gloo.*(Connection (closed|reset)|Broken pipe)", re.DOTALL)
@@ -16,7 +15,7 @@ def explained(ranks: Ranks) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if is_out_of_memory(error):
+        if NO_MEMORY.search(str(error)):
             sharing = "set fsdp" if ranks.size > 1 else "use more devices with nproc"
             raise StropError(
                 "The device is out of memory. Lower micro_batch_tokens or kv_cache_tokens, set "

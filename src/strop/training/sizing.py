@@ -116,8 +116,8 @@ def optimizer_bytes(model: Model) -> int:
 def activation_bytes_per_token(model: Model, checkpoints: bool = False) -> float:
     config = model.network.config.get_text_config()
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    per_layer = 7 * config.hidden_size + 3 * inner
-    unfused = 1 if model.decoder.name == "fused" else 3  # separate ops each keep their inputs
+    per_layer = 7 * config.hidden_size + 2 * inner
+    unfused = 1 if model.decoder.name == "fused" else 4  # separate ops each keep their inputs
     layers, whole = config.num_hidden_layers, per_layer * unfused
     # A fused layer has two inputs, and the one being recomputed also has gradients.
     kept = 2 * (layers * config.hidden_size + whole) if checkpoints else layers * whole

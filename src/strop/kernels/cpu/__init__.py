@@ -1,7 +1,9 @@
 """Numba kernels for fp32 and bf16. They compile on first use, and are then cached on disk."""
 
 import ctypes
+import mmap
 import platform
+from functools import cache
 
 from strop.kernels import Kernels
 from strop.kernels.cpu import logits, matmul, paged_attention, panels, pointwise, tree_attention
@@ -9,10 +11,12 @@ from strop.kernels.cpu.replay import record
 from strop.kernels.cpu.scalars import use_torchs_thread_count
 from strop.kernels.pointwise import pointwise_ops
 
+HUGE_HEAP = 2_000_000_000
+
 
 def cpu_kernels() -> Kernels:
     use_torchs_thread_count()
-    _keep_freed_memory()
+    _tune_heap()
     return Kernels(
         name="cpu",
         prepare_matrix=matmul.prepare_matrix,
@@ -27,10 +31,19 @@ def cpu_kernels() -> Kernels:
     )
 
 
-def _keep_freed_memory() -> None:
+@cache
+def _tune_heap() -> None:
     """glibc hands large freed blocks back to the system, and every reuse then faults pages in."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc, (trim_threshold, mmap_threshold, most_mmaps) = ctypes.CDLL(None), (-1, -3, -4)
+    libc.mallopt(mmap_threshold, 32 << 20)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    # The heap grows by an untouched stretch of huge pages, which are quicker to get and to read.
+    libc.mallopt(most_mmaps, 0)
+    libc.valloc.restype = ctypes.c_void_p
+    stretch = ctypes.c_void_p(libc.valloc(HUGE_HEAP))
+    libc.mallopt(most_mmaps, 65536)
+    if stretch:
+        libc.madvise(stretch, ctypes.c_size_t(HUGE_HEAP), mmap.MADV_HUGEPAGE)
+        libc.free(stretch)

@@ -53,18 +53,27 @@ def scatter_rows(
 
 
 @serial
+def _page_and_next(
+    cache: Array, head: int, pages: Pointer, index: int, count: int
+) -> tuple[Pointer, Pointer]:
+    first, size = head * cache.shape[1], cache.shape[2] * cache.shape[3]
+    following = pages[min(index + 1, count - 1)]
+    return at(cache, (first + pages[index]) * size), at(cache, (first + following) * size)
+
+
+@serial
 def dot_pages(
     scores: Pointer, stride: int, block: Array, rows: int,
     transposed: Array, head: int, pages: Pointer, page_count: int,
 ) -> None:  # fmt: skip
     """scores = block @ keys.T, for keys stored as [heads, pages, size, PAGE]."""
-    capacity, size = transposed.shape[1:3]
+    size = transposed.shape[2]
     queries, width = at(block, 0), block.shape[2]
     for index in range(page_count):
-        page = at(transposed, (head * capacity + pages[index]) * size * PAGE)
+        page, following = _page_and_next(transposed, head, pages, index, page_count)
         for column in range(0, PAGE, COLUMNS):
-            c = at(scores, index * PAGE + column)
-            multiply_strip(c, stride, queries, width, 1, at(page, column), PAGE, rows, size, False)
+            c, b, next_b = at(scores, index * PAGE + column), at(page, column), at(following, column)
+            multiply_strip(c, stride, queries, width, 1, b, PAGE, rows, size, False, next_b)
 
 
 @serial
@@ -73,13 +82,13 @@ def mix_pages(
     values: Array, head: int, pages: Pointer, length: int,
 ) -> None:  # fmt: skip
     """block = weights @ values, over `length` tokens stored as [heads, pages, PAGE, width]."""
-    capacity, width = values.shape[1], values.shape[3]
+    width, page_count = values.shape[3], (length + PAGE - 1) // PAGE
     for start in range(0, length, PAGE):
-        page = at(values, (head * capacity + pages[start // PAGE]) * PAGE * width)
+        page, following = _page_and_next(values, head, pages, start // PAGE, page_count)
         a, depth = at(weights, start), min(PAGE, length - start)
         for column in range(0, width, COLUMNS):
             c, b = at(block, column), at(page, column)
-            multiply_strip(c, width, a, stride, 1, b, width, rows, depth, start > 0)
+            multiply_strip(c, width, a, stride, 1, b, width, rows, depth, start > 0, at(following, column))
 
 
 @serial

@@ -24,6 +24,7 @@ from strop.kernels.cpu.scalars import (
     at,
     exp,
     parallel,
+    prefetch,
     serial,
     workers,
 )
@@ -47,6 +48,9 @@ def paged_attention(
 def _write(keys: Array, values: Array, k: Array, v: Array, slots: Array) -> None:
     for token in prange(len(slots)):
         page, offset = slots[token] // PAGE, slots[token] % PAGE
+        for head in range(len(keys)):  # each store is to another line, and they'd miss one by one
+            for i in range(k.shape[2]):
+                prefetch(at(keys, ((head * keys.shape[1] + page) * k.shape[2] + i) * PAGE + offset))
         for head in range(len(keys)):
             for i in range(k.shape[2]):
                 keys[head, page, i, offset] = k[token, head, i]

@@ -4,6 +4,7 @@ Inner loops use pointers, because array indexing checks for negative indices and
 and either keeps LLVM from vectorizing. bf16 travels as uint16, which NumPy and Numba know.
 """
 
+import math
 import zlib
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -83,6 +84,12 @@ def use_torchs_thread_count() -> None:
     torch.set_num_threads(threads)
 
 
+def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Empty, and on a cache line, so that no vector straddles two. NumPy does not see to that."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return torch.empty(size, dtype=torch.uint8).numpy().view(dtype).reshape(shape)
+
+
 def as_array(tensor: Tensor) -> Array:
     """The tensor's memory as an array, or a copy if it is not contiguous. Needs autograd off."""
     tensor = tensor.contiguous()
@@ -106,6 +113,19 @@ def at(_: Any, memory: Any, offset: Any) -> Any:
 def keep_alive(_: Any, array: Any) -> Any:
     """Numba frees an array after its last use, whatever pointers into it are still in use."""
     return types.void(array), lambda *_: None
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    """For reading, into the L2 cache. Any address will do."""
+    address, integer = builder.bitcast(pointer, ir.IntType(8).as_pointer()), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, *[integer] * 3])
+    function = builder.module.declare_intrinsic("llvm.prefetch.p0", (), kind)
+    builder.call(function, [address, integer(0), integer(2), integer(1)])
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    return types.void(pointer), lambda _, builder, __, given: emit_prefetch(builder, given[0])
 
 
 @intrinsic
@@ -179,8 +199,9 @@ def exp(x: Any) -> Any:
 
 
 @serial
-def store_integer(pointer: Pointer, index: int, value: Any) -> None:
-    pointer[index] = np.int32(np.rint(value))
+def share(total: int, parts: int, part: int | np.int64) -> tuple[int, int]:
+    """The start and end of one of several nearly equal parts."""
+    return int(total * part // parts), int(total * (part + 1) // parts)
 
 
 @serial

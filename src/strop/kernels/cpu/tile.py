@@ -3,8 +3,8 @@
 It keeps a tile of up to `ROWS` x `COLUMNS` sums in vector registers. LLVM does not find that from
 plain loops, so the loop is written as portable vector IR, which it lowers for any processor.
 
-B's element type selects the arithmetic: float32, bf16 (as uint16), pairs of int16 (as int32), or
-pairs of int8 (as int16).
+B's element type selects the arithmetic: float32, bf16 (as uint16), pairs of int16 (as int32),
+pairs of int8 (as int16), or four int8 (as uint32).
 """
 
 from typing import Any
@@ -14,15 +14,21 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from strop.kernels.cpu.scalars import FEATURES, Pointer, at, serial
+from strop.kernels.cpu.scalars import FEATURES, Pointer, at, emit_prefetch, serial
 
 LANES = 16 if "+avx512f" in FEATURES else 8
 ROWS = 6  # 12 sums, 2 operands and a broadcast fit AVX2's 16 registers
 COLUMNS = 2 * LANES
 
-_PAIRS = types.int32, types.int16
+MULTIPLIES_BYTES = "+avx512vnni" in FEATURES
+# AMD's cores have twice as many vector adders as multipliers. Winograd's inner product uses them:
+# a*b + c*d = (a + d) * (c + b) - a*c - b*d, where a*c is known for a row and b*d for a column.
+USES_WINOGRAD = MULTIPLIES_BYTES and "+sse4a" in FEATURES
+
+_INTEGERS = types.int32, types.int16, types.uint32
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), COLUMNS)
 
 
 def _halves(builder: Any, pointer: Any, kind: Any) -> list[Any]:
@@ -53,16 +59,25 @@ def _load_row(builder: Any, pointer: Any, element: Any) -> list[Any]:
     return [builder.bitcast(even, _FLOATS), builder.bitcast(odd, _FLOATS)]
 
 
-def _multiply_add(builder: Any, first: Any, second: Any, total: Any) -> Any:
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _add_shorts(builder: Any, first: Any, second: Any) -> Any:
+    total = builder.add(*(builder.bitcast(pairs, _SHORTS) for pairs in (first, second)))
+    return builder.bitcast(total, _INTS)
+
+
+def _multiply_add(builder: Any, element: Any, first: Any, second: Any, total: Any) -> Any:
     if total.type == _FLOATS:
-        kind, name = ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
-        function = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(function, [first, second, total])
+        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, first, second, total)
+    if MULTIPLIES_BYTES:
+        name = "vpdpbusd" if element == types.uint32 else "vpdpwssd"
+        return _call(builder, f"llvm.x86.avx512.{name}.512", _INTS, total, first, second)
     # LLVM turns all this into one `vpmaddwd`, which does two multiplications per lane.
-    shorts, wide = ir.VectorType(ir.IntType(16), COLUMNS), ir.VectorType(_INT, COLUMNS)
-    products = builder.mul(
-        *(builder.sext(builder.bitcast(v, shorts), wide) for v in (first, second))
-    )
+    wide = ir.VectorType(_INT, COLUMNS)
+    products = builder.mul(*(builder.sext(builder.bitcast(v, _SHORTS), wide) for v in (first, second)))
     picks = (_INTS(list(range(start, COLUMNS, 2))) for start in (0, 1))
     return builder.add(
         total, builder.add(*(builder.shuffle_vector(products, products, p) for p in picks))
@@ -80,21 +95,42 @@ def _store_row(builder: Any, pointer: Any, sums: list[Any], add: Any) -> None:
                 builder.store(total, target, align=4)
 
 
+def _to_floats(builder: Any, totals: list[Any], row_note: Any, column_notes: Any) -> list[Any]:
+    """A note is a scale and an excess: side by side for a row, and as two rows for the columns."""
+    row_scale, row_excess = (_broadcast(builder, builder.gep(row_note, [_INT(i)])) for i in (0, 1))
+    scales, excesses = (
+        _load_row(builder, builder.gep(column_notes, [_INT(i)]), types.float32) for i in (0, COLUMNS)
+    )
+    floats = []
+    for total, scale, excess in zip(totals, scales, excesses, strict=True):
+        exact = builder.sub(total, builder.add(*(builder.bitcast(v, _INTS) for v in (row_excess, excess))))
+        floats.append(builder.fmul(builder.fmul(builder.sitofp(exact, _FLOATS), scale), row_scale))
+    return floats
+
+
 def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> None:
-    c, c_row, a, a_row, a_step, b, b_step, _, depth, add, row_scales, column_scales = arguments
+    c, c_row, a, a_row, a_step, b, b_step, _, depth, add, *notes, ahead, ahead_step = arguments
+    size = depth.type
 
     def moved(pointer: Any, stride: Any, count: Any) -> Any:
         return builder.gep(pointer, [builder.mul(stride, count)])
 
-    zeros = (_INTS if element in _PAIRS else _FLOATS)(None)
+    zeros = (_INTS if element in _INTEGERS else _FLOATS)(None)
     sums = [[cgutils.alloca_once_value(builder, zeros) for _ in (0, 1)] for _ in range(rows)]
-    with cgutils.for_range(builder, depth) as loop:
-        operands = _load_row(builder, moved(b, b_step, loop.index), element)
-        column = moved(a, a_step, loop.index)
+    at_once = 2 if USES_WINOGRAD and element == types.int32 else 1
+    with cgutils.for_range_slice(builder, size(0), depth, size(at_once)) as (first, _):
+        steps = [builder.add(first, size(i)) for i in range(at_once)]
+        for step in steps:
+            emit_prefetch(builder, moved(ahead, ahead_step, step))
+        operands = [_load_row(builder, moved(b, b_step, step), element) for step in steps]
         for row in range(rows):
-            spread = _broadcast(builder, moved(column, a_row, depth.type(row)))
-            for total, operand in zip(sums[row], operands, strict=True):
-                builder.store(_multiply_add(builder, spread, operand, builder.load(total)), total)
+            line = moved(a, a_row, size(row))
+            spread = [_broadcast(builder, moved(line, a_step, step)) for step in steps]
+            for total, *halves in zip(sums[row], *operands, strict=True):
+                factors = [*spread, *halves]
+                if at_once == 2:
+                    factors = [_add_shorts(builder, spread[i], halves[1 - i]) for i in (0, 1)]
+                builder.store(_multiply_add(builder, element, *factors, builder.load(total)), total)
     for row in range(rows):
         totals = [builder.load(total) for total in sums[row]]
         if element == types.uint16:
@@ -102,21 +138,15 @@ def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> N
             totals = [
                 builder.shuffle_vector(*totals, _INTS(o)) for o in (order[:LANES], order[LANES:])
             ]
-        elif element in _PAIRS:
-            scale = _broadcast(builder, builder.gep(row_scales, [_INT(row)]))
-            totals = [
-                builder.fmul(builder.fmul(builder.sitofp(total, _FLOATS), by_column), scale)
-                for total, by_column in zip(
-                    totals, _load_row(builder, column_scales, types.float32), strict=True
-                )
-            ]
-        _store_row(builder, moved(c, c_row, depth.type(row)), totals, add)
+        elif element in _INTEGERS:
+            totals = _to_floats(builder, totals, builder.gep(notes[0], [_INT(2 * row)]), notes[1])
+        _store_row(builder, moved(c, c_row, size(row)), totals, add)
 
 
 @intrinsic
 def _tile(
     _: Any, c: Any, c_row: Any, a: Any, a_row: Any, a_step: Any, b: Any, b_step: Any,
-    rows: Any, depth: Any, add: Any, row_scales: Any, column_scales: Any,
+    rows: Any, depth: Any, add: Any, row_notes: Any, column_notes: Any, ahead: Any, ahead_step: Any,
 ) -> Any:  # fmt: skip
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         done = builder.append_basic_block("done")
@@ -130,22 +160,22 @@ def _tile(
         builder.position_at_end(done)
 
     size, flag = types.intp, types.boolean
-    return types.void(c, size, a, size, size, b, size, size, size, flag, c, c), emit
+    return types.void(c, size, a, size, size, b, size, size, size, flag, c, c, b, size), emit
 
 
 @serial
-def multiply_scaled_strip(
+def multiply_noted_strip(
     c: Pointer, c_row: int, a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int,
-    rows: int, depth: int, add: bool, row_scales: Pointer, column_scales: Pointer,
+    rows: int, depth: int, add: bool, next_b: Pointer, row_notes: Pointer, column_notes: Pointer,
 ) -> None:  # fmt: skip
-    """`multiply_strip`, where sums of integers become floats through a scale per row and column."""
+    """`multiply_strip`, where sums of integers become floats through a note per row and column."""
     tiles = (rows + ROWS - 1) // ROWS
-    row = 0
+    row, pace = 0, (b_step + tiles - 1) // tiles
     for tile in range(tiles):
         count = (rows - row) // (tiles - tile)  # even tiles: a short one would starve the FMA units
         _tile(
-            at(c, row * c_row), c_row, at(a, row * a_row), a_row, a_step, b, b_step,
-            count, depth, add, at(row_scales, row), column_scales,
+            at(c, row * c_row), c_row, at(a, row * a_row), a_row, a_step, b, b_step, count, depth,
+            add, at(row_notes, 2 * row), column_notes, at(next_b, tile * pace * depth), pace,
         )  # fmt: skip
         row += count
 
@@ -153,10 +183,11 @@ def multiply_scaled_strip(
 @serial
 def multiply_strip(
     c: Pointer, c_row: int, a: Pointer, a_row: int, a_step: int,
-    b: Pointer, b_step: int, rows: int, depth: int, add: bool,
+    b: Pointer, b_step: int, rows: int, depth: int, add: bool, next_b: Pointer,
 ) -> None:  # fmt: skip
     """C[rows, COLUMNS] = A[rows, depth] @ B[depth, COLUMNS], added to C if `add`.
 
     `*_row` and `*_step` are strides between rows and along the depth. A may thus be transposed.
+    Meanwhile the next B is fetched from memory.
     """
-    multiply_scaled_strip(c, c_row, a, a_row, a_step, b, b_step, rows, depth, add, c, c)
+    multiply_noted_strip(c, c_row, a, a_row, a_step, b, b_step, rows, depth, add, next_b, c, c)

@@ -39,8 +39,8 @@ from strop.kernels.layouts import PAGE, Attention, TreeLayout
 def tree_attention(q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, how: Attention) -> Tensor:
     if how.softcap:
         return reference.tree_attention(q, k, v, layout, how)
-    out: Tensor = TreeAttention.apply(q.float(), k, v, _tree(layout), how)
-    return out.to(q.dtype)
+    out: Tensor = TreeAttention.apply(q, k, v, _tree(layout), how)
+    return out
 
 
 class TreeAttention(torch.autograd.Function):
@@ -192,7 +192,7 @@ def _add_to_pages(
         )
         for column in range(0, width, COLUMNS):
             c, b = at(page, column), at(block, column)
-            multiply_strip(c, width, a, 1, stride, b, width, PAGE, rows, True)
+            multiply_strip(c, width, a, 1, stride, b, width, PAGE, rows, True, b)
 
 
 @serial
