@@ -14,7 +14,7 @@ import torch
 from shapes import EOS, conversations
 
 LORA_RANK, GROUP, LEARNING_RATE = 16, 8, 1e-5
-WARM_UP_STEPS = 1
+WARM_UP_STEPS = 2  # decoding has no adapter to add before the first update
 
 
 @dataclass

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-NO_MEMORY = re.compile(r"out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED")  # from torch
+NO_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED"
+)  # from torch
 _ON_REFUSAL = "Choose a place that you may write to."
 _ON_FULL = "Free some space, and run it again."
 _NEXT_STEPS = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), _ON_FULL) | dict.fromkeys(

@@ -14,9 +14,9 @@ from strop.kernels.cuda.graphs import Graphs
 
 def capture(_, forward):
     """Like a graph, it repeats torch's ops and the kernels on the same tensors, and no Python."""
-    result, replay = record(forward)
-    assert replay is not forward, "the pass reads a value on the host"
-    return SimpleNamespace(replay=replay), result
+    result, replay = record(forward, 0)
+    assert replay.__name__ == "replay", "the pass reads a value on the host"
+    return SimpleNamespace(replay=partial(replay, 0)), result
 
 
 def launcher(kernel, grid):

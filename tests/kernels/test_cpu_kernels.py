@@ -29,10 +29,28 @@ def test_a_replay_follows_its_inputs():
 
     with torch.no_grad():
         for function in (forward, branching):
-            replay = TUNED.record(function)[1]
+            replay = TUNED.record(function, 3)[1]
             for sign in (1, -1):
                 x.copy_(sign * torch.rand(3, 8))
-                assert torch.equal(replay(), function())
+                assert torch.equal(replay(3), function())
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_replay_reuses_memory_and_can_do_fewer_rows(int8):
+    x, norm = torch.randn(8, 64).bfloat16(), torch.randn(64).bfloat16()
+    matrix = PanelMatrix(torch.randn(64, 64).bfloat16() / 8, int8)
+
+    def forward():
+        hidden, residual = x, None
+        for _ in range(4):  # the residual outlives arrays that are made after it
+            hidden, residual = TUNED.add_rms_norm(matrix(matrix(hidden)), residual, norm, 1e-5)
+        return hidden
+
+    with torch.no_grad():
+        replay = TUNED.record(forward, 8)[1]
+        for rows in 8, 5, 1, 8:
+            x.normal_()
+            assert torch.equal(replay(rows)[:rows], forward()[:rows])
 
 
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])

@@ -42,13 +42,13 @@ class Pass:
         return self.tokens, self.rows, layout.starts, layout.positions, layout.slots, layout.pages
 
     def padded(self, count: int) -> "Pass":
-        """A decoding pass, filled up with sequences that write nothing to the cache."""
+        """A decoding pass, filled up with sequences that are empty and write nothing."""
 
         def longer(array: np.ndarray, filler: int = 0) -> np.ndarray:
             missing = np.full((count - len(array), *array.shape[1:]), filler)
             return np.concatenate([array, missing])
 
-        own, starts = self.layout, np.arange(count + 1)
+        own, starts = self.layout, np.arange(count + 1).clip(max=len(self.tokens))
         layout = PagedLayout(
             starts, longer(own.positions), longer(own.slots, -1), longer(own.pages)
         )

@@ -11,14 +11,12 @@ from strop.model import Model
 from strop.model.sharing import addresses
 
 RECORD_AFTER = 2  # passes of the same shape, so that weights are packed and the shape is common
-# Tokens x width x layers. A CPU's replay holds all its activations, and a larger one gains little.
-LARGEST_REPLAY = 600_000
+MOST_REPLAYS = 64
+LARGEST_REPLAY = 2_500_000  # tokens x width x layers, on a CPU. A larger pass would gain little.
 
 
 class Replays:
-    """On a CPU: small passes, in their own shapes, until the weights or the cache change."""
-
-    most = 12
+    """On a CPU: small passes, until the weights or the cache change."""
 
     def __init__(self, model: Model) -> None:
         # Other paths run foreign code, which may depend on more than the tensors that it is given.
@@ -26,43 +24,41 @@ class Replays:
             model,
             model.kernels.record if model.decoder.name == "fused" else None,
         )
-        self.recorded: dict[tuple[int, ...], tuple[Pass, Callable[[], Tensor]]] = {}
+        self.recorded: dict[tuple[int, ...], tuple[Pass, Callable[[int], Tensor]]] = {}
         self._seen = Counter[tuple[int, ...]]()
 
     def run(self, inputs: Pass, forward: Callable[[Pass], Tensor]) -> Tensor:
         """The next call may overwrite the result."""
-        if not self.record or not (fitted := self._fit(inputs)):
+        if not self.record or not self._is_worth_it(inputs):
             return forward(inputs)
+        count, wanted = len(inputs.tokens), len(inputs.rows)
+        fitted = inputs.padded(bucket(count)) if inputs.decodes else inputs
         shape = tuple(array.size for array in fitted.arrays)
         if shape in self.recorded:
             held, replay = self.recorded[shape] = self.recorded.pop(shape)  # now the newest
             held.become(fitted)
-            return replay()[: len(inputs.rows)]
+            return replay(count)[:wanted]
         self._seen[shape] += 1
         if self._seen[shape] <= RECORD_AFTER:
-            return forward(fitted)[: len(inputs.rows)]
-        if len(self.recorded) == self.most:
+            return forward(inputs)
+        if len(self.recorded) == MOST_REPLAYS:
             del self.recorded[oldest := next(iter(self.recorded))], self._seen[oldest]
-        result, replay = self.record(partial(forward, fitted))
+        result, replay = self.record(partial(forward, fitted), len(fitted.tokens))
         self.recorded[shape] = fitted, replay
-        return result[: len(inputs.rows)]
+        return result[:wanted]
 
     def doubt(self) -> None:
         """The weights or the cache have changed."""
         self.recorded.clear()
         self._seen.clear()
 
-    def _fit(self, inputs: Pass) -> Pass | None:
-        """The pass in the shape to record, if it is worth that."""
+    def _is_worth_it(self, inputs: Pass) -> bool:
         config = self.model.network.config
-        size = len(inputs.tokens) * config.hidden_size * config.num_hidden_layers
-        return inputs if size <= LARGEST_REPLAY else None
+        return len(inputs.tokens) * config.hidden_size * config.num_hidden_layers <= LARGEST_REPLAY
 
 
 class GraphReplays(Replays):
-    """On a GPU: all decoding, in a few batch sizes, for as long as the weights stay in place."""
-
-    most = 96
+    """On a GPU: all decoding, for as long as the weights stay in place."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -74,16 +70,14 @@ class GraphReplays(Replays):
     def doubt(self) -> None:
         self._is_in_doubt = True  # the weights may be away just now
 
-    def _fit(self, inputs: Pass) -> Pass | None:
-        if not inputs.decodes:
-            return None
+    def _is_worth_it(self, inputs: Pass) -> bool:
         if self._is_in_doubt and (now := addresses(self.model)) != self._addresses:
             super().doubt()
             self._addresses = now
         self._is_in_doubt = False
-        return inputs.padded(bucket(len(inputs.tokens)))
+        return inputs.decodes
 
 
 def bucket(sequences: int) -> int:
-    """Powers of two up to 64, where reading the weights takes all the time. Then steps of 32."""
+    """Padding costs little: a CPU skips it, and a GPU is busy reading the weights."""
     return min(1 << (sequences - 1).bit_length(), sequences + -sequences % 32)

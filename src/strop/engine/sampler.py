@@ -38,9 +38,15 @@ class Draw:
         for row in edited:
             _add_bias(logits[row], sequences[row].options.logit_bias)
             _constrain(logits[row], sequences[row], self._version)
-        self._copies = {row: logits[row].clone() for row in listed}
+        copies = {row: logits[row].clone() for row in listed}
         drawn = model.kernels.sample(logits, torch.tensor(settings, dtype=torch.float32))
         self.tokens, self._read = drawn[0], start_reading(*drawn)
+        self._read_likeliest = {}
+        for row, line in copies.items():
+            values, tokens = line.topk(min(sequences[row].options.top_logprobs, len(line)))
+            self._read_likeliest[row] = start_reading(
+                tokens, values - line[drawn[0][row : row + 1]]
+            )
 
     def finish(self) -> None:
         """Appends the tokens that are still awaited. A sequence that can't go on gets an error."""
@@ -51,8 +57,9 @@ class Draw:
             if not math.isfinite(logprob):
                 sequence.fail(not_finite(self.model), self._version)
                 continue
-            if (logits := self._copies.get(row)) is not None:
-                sequence.top_logprobs.append(_likeliest(logits, sequence, token, logprob, kept))
+            if read := self._read_likeliest.get(row):
+                tokens, gaps = (part[:kept] for part in read())
+                sequence.top_logprobs.append(_likeliest(tokens, gaps, sequence, logprob))
             sequence.append(token, logprob, kept, self._version)
 
 
@@ -63,7 +70,8 @@ def not_finite(model: Model) -> str:
 def _add_bias(logits: Tensor, bias: dict[int, float]) -> None:
     # A tokenizer may have tokens that its model can't write.
     if known := {token: value for token, value in bias.items() if token < len(logits)}:
-        logits[list(known)] += logits.new_tensor(list(known.values()))
+        tokens, values = np.array([*known]), np.array([*known.values()], np.float32)
+        logits[to_device(tokens, logits.device)] += to_device(values, logits.device)
 
 
 def _constrain(logits: Tensor, sequence: Sequence, version: int) -> None:
@@ -80,10 +88,8 @@ def _constrain(logits: Tensor, sequence: Sequence, version: int) -> None:
 
 
 def _likeliest(
-    logits: Tensor, sequence: Sequence, token: int, logprob: float, kept: int
+    tokens: list[int], gaps: list[float], sequence: Sequence, logprob: float
 ) -> list[tuple[int, float]]:
-    """Relative to the drawn token, so that all are under the distribution that it came from."""
-    values, tokens = logits.topk(min(sequence.options.top_logprobs, kept))
-    gaps = (values - logits[token]) / (sequence.options.temperature or 1)
-    pairs = zip(tokens.tolist(), gaps.tolist(), strict=True)
-    return [(other, min(logprob + gap, 0.0)) for other, gap in pairs if math.isfinite(gap)]
+    """From their gaps to the drawn token, so all are under the distribution that it came from."""
+    pairs, temperature = zip(tokens, gaps, strict=True), sequence.options.temperature or 1
+    return [(t, min(logprob + gap / temperature, 0.0)) for t, gap in pairs if math.isfinite(gap)]

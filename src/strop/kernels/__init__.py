@@ -25,7 +25,9 @@ class Kernels:
     paged_attention: Callable[..., Tensor] = reference.paged_attention
     target_logprobs: Callable[..., tuple[Tensor, Tensor]] = reference.target_logprobs
     sample: Callable[..., tuple[Tensor, Tensor, Tensor]] = reference.sample
-    record: Callable[..., tuple[Tensor, Callable[[], Tensor]]] | None = None  # for decoding
+    # Runs a pass of so many rows. It also returns a function that does so again, on what the inputs
+    # then hold and in the same memory, for at least the given number of first rows.
+    record: Callable[..., tuple[Tensor, Callable[[int], Tensor]]] | None = None
 
 
 def select_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:

@@ -34,7 +34,7 @@ def free_memory(device: torch.device) -> int:
     """Bytes that this process can still allocate."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
         within_reach = min(free + torch.cuda.memory_reserved(device), allowed)
         return within_reach - torch.cuda.memory_allocated(device)
     free = psutil.virtual_memory().available

@@ -18,6 +18,7 @@ from strop.stream import Stream
 
 # A CPU's chunk stays in its cache. A GPU's is large enough to be worth reading the weights for.
 CHUNK_LOGITS, GPU_CHUNK_LOGITS = 6_000_000, 2**27
+FEWEST_CHUNK_ROWS = 64
 KEEP_ALL = 2**30
 
 
@@ -67,7 +68,7 @@ class Head:
         self.project: Callable[[Tensor], Tensor] = torch.clone
         self.scale, self.softcap, self.trainable = 1.0, 0.0, False
         chunk = GPU_CHUNK_LOGITS if network.device.type == "cuda" else CHUNK_LOGITS
-        self.chunk_rows = max(64, chunk // config.vocab_size)
+        self.chunk_rows = max(FEWEST_CHUNK_ROWS, chunk // config.vocab_size)
         self.token_rows = None if bypass else token_rows(network.get_output_embeddings())
         if bypass:
             return

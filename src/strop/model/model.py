@@ -57,7 +57,7 @@ class Model:
         self.context_taken = 0 if has_rope else self.virtual_tokens
         self.renderer.context_length -= self.context_taken
         self._noise: NoisyPass | None = None
-        self.thrift = Thrift(self.decoder, may_retry=not self.shards)
+        self.thrift = Thrift(self.decoder, self.head, may_retry=not self.shards)
 
     def in_int8(self) -> "Model":
         """A view that multiplies by rounded weights. It follows every update of this model."""

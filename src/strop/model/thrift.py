@@ -10,6 +10,7 @@ from strop.console import say
 from strop.errors import NO_MEMORY
 from strop.model.decoder import Decoder
 from strop.model.hardware import give_memory_back
+from strop.model.head import FEWEST_CHUNK_ROWS, Head
 
 Result = TypeVar("Result")
 
@@ -17,9 +18,10 @@ Result = TypeVar("Result")
 class Thrift:
     """How a batch is split does not change its result, and nor does checkpointing."""
 
-    def __init__(self, decoder: Decoder, may_retry: bool) -> None:
+    def __init__(self, decoder: Decoder, head: Head, may_retry: bool) -> None:
         """Sharded ranks may not: the others would be waiting in the middle of the pass."""
         self._decoder, self._may_retry, self._checkpoints = decoder, may_retry, False
+        self._head = head
         self._most_tokens: int | None = None
         self._budget = 0
         self.running = 0  # the tokens of the latest micro-batch
@@ -52,6 +54,9 @@ class Thrift:
         elif torch.is_grad_enabled() and not self._checkpoints:
             self.checkpoint_activations()
             remedy = "gradient_checkpointing"
+        elif self._head.chunk_rows > FEWEST_CHUNK_ROWS:
+            self._head.chunk_rows = max(self._head.chunk_rows // 4, FEWEST_CHUNK_ROWS)
+            remedy = f"logits for {self._head.chunk_rows:,} tokens at a time"
         else:
             return False
         say(f"The device ran out of memory. The step starts again, with {remedy} from now on.")

@@ -6,8 +6,11 @@ PEFT copies the whole matrix in each call. Here only the rows cost time.
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from strop.kernels.transfers import to_device
 
 
 class TokenRows(NamedTuple):
@@ -24,10 +27,13 @@ def token_rows(layer: Any) -> TokenRows | None:
 
 
 def replace_logits(logits: Tensor, hidden: Tensor, trained: TokenRows) -> Tensor:
-    own = hidden.float() @ trained.rows.float().T
+    own, tokens = (
+        hidden.float() @ trained.rows.float().T,
+        to_device(np.array(trained.tokens), logits.device),
+    )
     if trained.base.bias is not None:
-        own = own + trained.base.bias[trained.tokens]
-    return logits.index_copy_(1, torch.tensor(trained.tokens, device=logits.device), own)
+        own = own + trained.base.bias[tokens]
+    return logits.index_copy_(1, tokens, own)
 
 
 def embed_rows_directly(layer: Any) -> None:

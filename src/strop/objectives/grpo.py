@@ -44,7 +44,9 @@ class GrpoObjective(Objective):
 
         log_ratio = logprobs - old
         if self.loss_type == "gspo":
-            log_ratio = (per_sample(log_ratio, samples) / lengths).repeat_interleave(lengths)
+            log_ratio = (per_sample(log_ratio, samples) / lengths).repeat_interleave(
+                lengths, output_size=len(logprobs)
+            )
         ratio = log_ratio.exp()
         if self.loss_type == "cispo":
             gains = ratio.detach().clamp(max=self.epsilon_high) * advantages * logprobs

@@ -72,7 +72,11 @@ def dot_pages(
     for index in range(page_count):
         page, following = _page_and_next(transposed, head, pages, index, page_count)
         for column in range(0, PAGE, COLUMNS):
-            c, b, next_b = at(scores, index * PAGE + column), at(page, column), at(following, column)
+            c, b, next_b = (
+                at(scores, index * PAGE + column),
+                at(page, column),
+                at(following, column),
+            )
             multiply_strip(c, stride, queries, width, 1, b, PAGE, rows, size, False, next_b)
 
 
@@ -88,7 +92,9 @@ def mix_pages(
         a, depth = at(weights, start), min(PAGE, length - start)
         for column in range(0, width, COLUMNS):
             c, b = at(block, column), at(page, column)
-            multiply_strip(c, width, a, stride, 1, b, width, rows, depth, start > 0, at(following, column))
+            multiply_strip(
+                c, width, a, stride, 1, b, width, rows, depth, start > 0, at(following, column)
+            )
 
 
 @serial

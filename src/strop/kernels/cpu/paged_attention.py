@@ -22,10 +22,14 @@ from strop.kernels.cpu.scalars import (
     Pointer,
     as_array,
     at,
+    copy_scaled,
     exp,
+    load,
     parallel,
+    parallel_rows,
     prefetch,
     serial,
+    store,
     workers,
 )
 from strop.kernels.layouts import PAGE, Attention, LayerCache, PagedLayout
@@ -36,7 +40,7 @@ def paged_attention(
 ) -> Tensor:
     out = q.new_empty(*q.shape[:2], v.shape[2])
     keys, values = as_array(cache.keys), as_array(cache.values)
-    _write(keys, values, as_array(k), as_array(v), layout.slots)
+    _write(as_array(k), as_array(v), keys, values, layout.slots)
     _attend(
         as_array(out), as_array(q), keys, values, layout.starts, layout.positions, layout.pages,
         np.float32(how.scale), how.window, np.float32(how.softcap), workers(),
@@ -44,18 +48,24 @@ def paged_attention(
     return out
 
 
-@parallel
-def _write(keys: Array, values: Array, k: Array, v: Array, slots: Array) -> None:
-    for token in prange(len(slots)):
+@parallel_rows
+def _write(k: Array, v: Array, keys: Array, values: Array, slots: Array) -> None:
+    (heads, pages, size, _), value_size, width = keys.shape, v.shape[2], values.shape[3]
+    for token in prange(len(k)):
         page, offset = slots[token] // PAGE, slots[token] % PAGE
-        for head in range(len(keys)):  # each store is to another line, and they'd miss one by one
-            for i in range(k.shape[2]):
-                prefetch(at(keys, ((head * keys.shape[1] + page) * k.shape[2] + i) * PAGE + offset))
-        for head in range(len(keys)):
-            for i in range(k.shape[2]):
-                keys[head, page, i, offset] = k[token, head, i]
-            for i in range(values.shape[3]):
-                values[head, page, offset, i] = v[token, head, i] if i < v.shape[2] else 0
+        for head in range(heads if page >= 0 else 0):
+            column, row = (
+                at(keys, (head * pages + page) * size * PAGE + offset),
+                token * heads + head,
+            )
+            for i in range(size):  # each store is to another line, and they'd miss one by one
+                prefetch(at(column, i * PAGE))
+            target = at(values, ((head * pages + page) * PAGE + offset) * width)
+            copy_scaled(target, at(v, row * value_size), value_size, ONE)
+            for i in range(value_size, width):
+                store(target, i, ZERO)
+            for i in range(size):
+                store(column, i * PAGE, load(at(k, row * size), i))
 
 
 @serial

@@ -29,7 +29,7 @@ BLOCK_ROWS, BLOCK_DEPTH, BLOCK_PANELS = 24 * ROWS, 576, 8
 
 class Panels(NamedTuple):
     values: Array  # [panels, depth, COLUMNS]
-    notes: Array  # [slices, panels, 2, COLUMNS], for integers
+    notes: Array  # [panels, 2 * slices, COLUMNS], for integers
 
 
 class PanelMatrix(Matrix):
@@ -76,17 +76,17 @@ class PanelMatrix(Matrix):
     def _input(self, x: Tensor) -> tuple[Array, Array, Array]:
         if self._formats:
             return *rounded(x, self._formats[1], self._slices), self._bounds
-        return as_array(x), _NO_NOTES[0], self._bounds
+        return as_array(x), _NO_NOTES, self._bounds
 
     def _pack(self, weight: Tensor) -> Panels:
         if not self._formats:
             return Panels(_panels_of(as_array(weight)), _NO_NOTES)
         words, notes = rounded(weight, self._formats[0], self._slices)
-        return Panels(_panels_of(words), np.stack([_panels_of(part) for part in notes]))
+        return Panels(_panels_of(words), _panels_of(notes.reshape(len(notes), -1)))
 
 
-_NO_NOTES = np.zeros((1, 0, 0, 0), np.float32)
-_NO_LOW_RANK = _NO_NOTES[0, :0].reshape(0, 0), _NO_NOTES[0], np.zeros((0, 2), np.int64)
+_NO_NOTES = np.zeros((0, 0, 0), np.float32)
+_NO_LOW_RANK = np.zeros((0, 0), np.float32), _NO_NOTES, np.zeros((0, 2), np.int64)
 
 
 def _holds_bfloat16_values(weight: Tensor) -> bool:
@@ -147,8 +147,8 @@ def _multiply(
                         at(x, top * depth + begin), depth, 1,
                         at(values, (panel * depth + begin) * COLUMNS), COLUMNS,
                         bottom - top, end - begin, part > 0, at(values, following * COLUMNS),
-                        at(x_notes, (part * rows + top) * 2),
-                        at(notes, (part * panels + panel) * 2 * COLUMNS),
+                        at(x_notes, (top * slices + part) * 2), 2 * slices,
+                        at(notes, (panel * slices + part) * 2 * COLUMNS),
                     )  # fmt: skip
             for panel in range(first, first + count if rank else 0):
                 start = low_spans[panel, 0]

@@ -18,6 +18,7 @@ from strop.kernels.cpu.scalars import (
     exp,
     load,
     parallel,
+    parallel_rows,
     serial,
     store,
 )
@@ -47,7 +48,7 @@ def _inverse_rms(row: Pointer, width: int, epsilon: float) -> Any:
     return np.float32(1 / np.sqrt(squares / width + epsilon))
 
 
-@parallel
+@parallel_rows
 def _add_norm(
     out: Array, total: Array, x: Array, residual: Array, weight: Array, epsilon: float
 ) -> None:
@@ -101,7 +102,7 @@ def _rotate_heads(
             store(target, start + half + i, turned)
 
 
-@parallel
+@parallel_rows
 def _rotate(qkv: Array, q: Array, k: Array, v: Array, cos: Array, sin: Array, back: bool) -> None:
     tokens, heads, size = q.shape
     kv_heads, half = k.shape[1], size // 2
@@ -123,7 +124,7 @@ def swiglu_backward(d_gate_up: Tensor, d_out: Tensor, gate_up: Tensor) -> None:
     _swiglu_backward(*map(as_array, (d_gate_up, d_out, gate_up)))
 
 
-@parallel
+@parallel_rows
 def _swiglu(out: Array, gate_up: Array) -> None:
     rows, width = out.shape
     for row in prange(rows):

@@ -3,26 +3,24 @@
 At a few tokens a step, the Python between kernels takes about as long as the kernels.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from strop.kernels.cpu.scalars import RECORDED_CALLS
+from strop.kernels.cpu.scalars import RECORDED_CALLS, Array
 
 _ALLOCATIONS = ("aten::empty", "aten::new_empty")
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output}
 
 
-def record(forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-    """Runs `forward`. Also returns a function that does so again, on what its inputs then hold.
-
-    That function reuses all memory, its result's included.
-    """
+def record(forward: Callable[[], Tensor], rows: int) -> tuple[Tensor, Callable[[int], Tensor]]:
     recorder = _Recorder()
     token = RECORDED_CALLS.set(recorder.calls)
     try:
@@ -30,19 +28,30 @@ def record(forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]
             result = forward()
     finally:
         RECORDED_CALLS.reset(token)
+    recorder.scratch.pop(_address(result), None)
+    if recorder.saw_values:
+        return result, lambda _: forward()
+    calls, buffers = _sharing_memory(recorder.calls, set(recorder.scratch))
 
-    def replay() -> Tensor:
-        for call in recorder.calls:
+    @lru_cache(1)
+    def calls_for(wanted: int) -> list[partial[Any]]:
+        """A kernel does as many rows as its arrays have."""
+        cut = {id(array): array[:wanted] for array in buffers if len(array) == rows}
+        return [partial(c.func, *[cut.get(id(a), a) for a in c.args], **c.keywords) for c in calls]
+
+    def replay(wanted: int) -> Tensor:
+        for call in calls_for(wanted):
             call()
         return result
 
-    return result, forward if recorder.saw_values else replay
+    return result, replay
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Callable[[], Any]] = []
+        self.calls: list[partial[Any]] = []
+        self.scratch: dict[int, Tensor] = {}  # by address: new tensors that only kernels use
         self.saw_values = False  # then Python may have chosen its way by them
 
     @classmethod
@@ -52,13 +61,49 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **(kwargs or {}))
         result, schema = call(), op._schema
-        if _DATA_DEPENDENT.intersection(op.tags):
-            self.saw_values = True
-        elif schema.is_mutable:
-            self.calls.append(call)
-        elif not op.is_view and not schema.name.startswith(_ALLOCATIONS):
-            self.calls.append(partial(_compute_into, tree_leaves(result), call))
+        if schema.name.startswith(_ALLOCATIONS):
+            self.scratch[_address(result)] = result
+        elif not op.is_view or not isinstance(result, Tensor) or result.storage_offset():
+            for tensor in tree_leaves((args, kwargs)):
+                if isinstance(tensor, Tensor):
+                    self.scratch.pop(_address(tensor), None)
+            self.saw_values |= bool(_DATA_DEPENDENT.intersection(op.tags))
+            if schema.is_mutable:
+                self.calls.append(call)
+            elif not op.is_view and not self.saw_values:
+                self.calls.append(partial(_compute_into, tree_leaves(result), call))
         return result
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _sharing_memory(
+    calls: list[partial[Any]], scratch: set[int]
+) -> tuple[list[partial[Any]], list[Array]]:
+    """A scratch array takes the place of one that is done with, so that they stay in the cache.
+
+    Also returns the scratch arrays that the new calls have.
+    """
+    places = [[a.ctypes.data if isinstance(a, np.ndarray) else -1 for a in c.args] for c in calls]
+    last_use = {place: number for number, some in enumerate(places) for place in some}
+    spare: dict[int, list[Array]] = defaultdict(list)
+    taken: dict[int, Array] = {}
+    shared, buffers = [], []
+    for number, (call, some) in enumerate(zip(calls, places, strict=True)):
+        arguments = list(call.args)
+        for index, (array, place) in enumerate(zip(call.args, some, strict=True)):
+            if place in scratch:
+                if place not in taken:
+                    taken[place] = spare[array.nbytes].pop() if spare[array.nbytes] else array
+                arguments[index] = np.ndarray(array.shape, array.dtype, taken[place])
+                buffers.append(arguments[index])
+        for place in scratch.intersection(some):
+            if last_use[place] == number:
+                spare[taken[place].nbytes].append(taken[place])
+        shared.append(partial(call.func, *arguments, **call.keywords))
+    return shared, buffers
 
 
 def _compute_into(targets: list[Tensor], call: Callable[[], Any]) -> None:

@@ -13,13 +13,14 @@ from strop.kernels.cpu.scalars import (
     ZERO,
     Array,
     Pointer,
+    aligned,
     as_array,
     at,
     bits_float,
     copy_scaled,
     float_bits,
     keep_alive,
-    parallel,
+    parallel_rows,
     serial,
     share,
     store,
@@ -62,12 +63,12 @@ else:  # weights are widened as they are read
 
 
 def rounded(x: Tensor, how: Format, slices: Array) -> tuple[Array, Array]:
-    """[rows, words], and [slices, rows, 2] with each slice's scale and excess.
+    """[rows, words], and [rows, slices, 2] with each slice's scale and excess.
 
     The excess is an int32: what the tile loop's sums will have too much because of this slice.
     """
-    integers = np.empty((len(x), slices[-1]), how.integer)
-    notes = np.empty((len(slices) - 1, len(x), 2), np.float32)
+    integers = aligned((len(x), int(slices[-1])), how.integer)
+    notes = np.empty((len(x), len(slices) - 1, 2), np.float32)
     # Unsigned inputs are 128 too high, which the weights' excess takes off again.
     shift, sum_factor = 128 * (how.integer is np.uint8), 128 * (how.per_word == 4)
     settings = how.largest, how.spreads, shift, sum_factor - shift, USES_WINOGRAD and how is SHORTS
@@ -84,9 +85,13 @@ def _hadamard(_: Any, values: Any) -> Any:
         pointer = builder.bitcast(arguments[0], floats.as_pointer())
         mixed = builder.fmul(builder.load(pointer, align=4), floats([SPREAD**-0.5] * SPREAD))
         for bit in (1 << shift for shift in range(SPREAD.bit_length() - 1)):
-            partners = builder.shuffle_vector(mixed, mixed, places([i ^ bit for i in range(SPREAD)]))
+            partners = builder.shuffle_vector(
+                mixed, mixed, places([i ^ bit for i in range(SPREAD)])
+            )
             signs = floats([-1.0 if i & bit else 1.0 for i in range(SPREAD)])
-            mixed = builder.fadd(partners, builder.fmul(mixed, signs, flags=["contract"]), flags=["contract"])
+            mixed = builder.fadd(
+                partners, builder.fmul(mixed, signs, flags=["contract"]), flags=["contract"]
+            )
         builder.store(mixed, pointer, align=4)
 
     return types.void(values), emit
@@ -130,12 +135,12 @@ def _excess(integers: Pointer, count: int, sum_factor: int, is_winograd: bool) -
     return bits_float(np.uint32(total * max(sum_factor, 1)))
 
 
-@parallel
+@parallel_rows
 def _round(
     integers: Array, notes: Array, x: Array, slices: Array,
     largest: int, spreads: bool, shift: int, sum_factor: int, is_winograd: bool, workers: int,
 ) -> None:  # fmt: skip
-    (rows, width), padded = x.shape, integers.shape[1]
+    (rows, padded), width, parts = integers.shape, x.shape[1], notes.shape[1]
     for worker in prange(workers):
         line = np.empty(padded, np.float32)
         for row in range(*share(rows, workers, np.int64(worker))):
@@ -144,10 +149,10 @@ def _round(
                 line[i] = 0
             for start in range(0, padded if spreads else 0, SPREAD):
                 _hadamard(at(line, start))
-            for part in range(len(notes)):
+            for part in range(parts):
                 values, count = at(line, slices[part]), slices[part + 1] - slices[part]
                 target = at(integers, row * padded + slices[part])
-                scale, note = _scale_of(values, count, largest), at(notes, (part * rows + row) * 2)
+                scale, note = _scale_of(values, count, largest), at(notes, (row * parts + part) * 2)
                 _store_rounded(target, values, count, ONE / scale if scale > 0 else ZERO, shift)
                 store(note, 0, scale)
                 store(note, 1, _excess(target, count, sum_factor, is_winograd))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -41,7 +42,7 @@ _SETTINGS: dict[str, Any] = {
     "nogil": True,
 }
 ZERO, ONE, MINUS_INFINITY = np.float32(0), np.float32(1), np.float32("-inf")
-RECORDED_CALLS = ContextVar[list[Callable[[], Any]] | None]("recorded_calls", default=None)
+RECORDED_CALLS = ContextVar[list[partial[Any]] | None]("recorded_calls", default=None)
 
 
 _SOURCES = sorted([*Path(__file__).parent.glob("*.py"), Path(__file__).parents[1] / "layouts.py"])
@@ -63,14 +64,21 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
     # Only `prange` is wanted. Numba's other rewrites cost compile time and gain nothing here.
     rewrites = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil")
     only_prange = dict.fromkeys((*rewrites, "fusion"), False)
-    kernel = _compiled(function, parallel=only_prange)
+    return partial(_launch, _compiled(function, parallel=only_prange))
 
-    def launch(*arguments: Any) -> None:
-        if (calls := RECORDED_CALLS.get()) is not None:
-            calls.append(partial(kernel, *arguments))
-        kernel(*arguments)
 
-    return launch
+def parallel_rows(function: Callable[..., None]) -> Callable[..., None]:
+    """For little work on each row of the first argument. One row is not worth waking the threads."""
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__qualname__ += "_alone"
+    alone, together = partial(_launch, _compiled(twin)), parallel(function)
+    return lambda first, *others: (alone if len(first) == 1 else together)(first, *others)
+
+
+def _launch(kernel: Callable[..., None], *arguments: Any) -> None:
+    if (calls := RECORDED_CALLS.get()) is not None:
+        calls.append(partial(kernel, *arguments))
+    kernel(*arguments)
 
 
 def workers() -> int:

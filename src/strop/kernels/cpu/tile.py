@@ -77,7 +77,9 @@ def _multiply_add(builder: Any, element: Any, first: Any, second: Any, total: An
         return _call(builder, f"llvm.x86.avx512.{name}.512", _INTS, total, first, second)
     # LLVM turns all this into one `vpmaddwd`, which does two multiplications per lane.
     wide = ir.VectorType(_INT, COLUMNS)
-    products = builder.mul(*(builder.sext(builder.bitcast(v, _SHORTS), wide) for v in (first, second)))
+    products = builder.mul(
+        *(builder.sext(builder.bitcast(v, _SHORTS), wide) for v in (first, second))
+    )
     picks = (_INTS(list(range(start, COLUMNS, 2))) for start in (0, 1))
     return builder.add(
         total, builder.add(*(builder.shuffle_vector(products, products, p) for p in picks))
@@ -99,17 +101,21 @@ def _to_floats(builder: Any, totals: list[Any], row_note: Any, column_notes: Any
     """A note is a scale and an excess: side by side for a row, and as two rows for the columns."""
     row_scale, row_excess = (_broadcast(builder, builder.gep(row_note, [_INT(i)])) for i in (0, 1))
     scales, excesses = (
-        _load_row(builder, builder.gep(column_notes, [_INT(i)]), types.float32) for i in (0, COLUMNS)
+        _load_row(builder, builder.gep(column_notes, [_INT(i)]), types.float32)
+        for i in (0, COLUMNS)
     )
     floats = []
     for total, scale, excess in zip(totals, scales, excesses, strict=True):
-        exact = builder.sub(total, builder.add(*(builder.bitcast(v, _INTS) for v in (row_excess, excess))))
+        exact = builder.sub(
+            total, builder.add(*(builder.bitcast(v, _INTS) for v in (row_excess, excess)))
+        )
         floats.append(builder.fmul(builder.fmul(builder.sitofp(exact, _FLOATS), scale), row_scale))
     return floats
 
 
 def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> None:
-    c, c_row, a, a_row, a_step, b, b_step, _, depth, add, *notes, ahead, ahead_step = arguments
+    c, c_row, a, a_row, a_step, b, b_step, _, depth, add = arguments[:10]
+    row_notes, notes_row, column_notes, ahead, ahead_step = arguments[10:]
     size = depth.type
 
     def moved(pointer: Any, stride: Any, count: Any) -> Any:
@@ -139,14 +145,17 @@ def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> N
                 builder.shuffle_vector(*totals, _INTS(o)) for o in (order[:LANES], order[LANES:])
             ]
         elif element in _INTEGERS:
-            totals = _to_floats(builder, totals, builder.gep(notes[0], [_INT(2 * row)]), notes[1])
+            totals = _to_floats(
+                builder, totals, moved(row_notes, notes_row, size(row)), column_notes
+            )
         _store_row(builder, moved(c, c_row, size(row)), totals, add)
 
 
 @intrinsic
 def _tile(
     _: Any, c: Any, c_row: Any, a: Any, a_row: Any, a_step: Any, b: Any, b_step: Any,
-    rows: Any, depth: Any, add: Any, row_notes: Any, column_notes: Any, ahead: Any, ahead_step: Any,
+    rows: Any, depth: Any, add: Any, row_notes: Any, notes_row: Any, column_notes: Any,
+    ahead: Any, ahead_step: Any,
 ) -> Any:  # fmt: skip
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         done = builder.append_basic_block("done")
@@ -160,13 +169,14 @@ def _tile(
         builder.position_at_end(done)
 
     size, flag = types.intp, types.boolean
-    return types.void(c, size, a, size, size, b, size, size, size, flag, c, c, b, size), emit
+    return types.void(c, size, a, size, size, b, size, size, size, flag, c, size, c, b, size), emit
 
 
 @serial
 def multiply_noted_strip(
     c: Pointer, c_row: int, a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int,
-    rows: int, depth: int, add: bool, next_b: Pointer, row_notes: Pointer, column_notes: Pointer,
+    rows: int, depth: int, add: bool, next_b: Pointer,
+    row_notes: Pointer, notes_row: int, column_notes: Pointer,
 ) -> None:  # fmt: skip
     """`multiply_strip`, where sums of integers become floats through a note per row and column."""
     tiles = (rows + ROWS - 1) // ROWS
@@ -175,7 +185,8 @@ def multiply_noted_strip(
         count = (rows - row) // (tiles - tile)  # even tiles: a short one would starve the FMA units
         _tile(
             at(c, row * c_row), c_row, at(a, row * a_row), a_row, a_step, b, b_step, count, depth,
-            add, at(row_notes, 2 * row), column_notes, at(next_b, tile * pace * depth), pace,
+            add, at(row_notes, row * notes_row), notes_row, column_notes,
+            at(next_b, tile * pace * depth), pace,
         )  # fmt: skip
         row += count
 
@@ -190,4 +201,4 @@ def multiply_strip(
     `*_row` and `*_step` are strides between rows and along the depth. A may thus be transposed.
     Meanwhile the next B is fetched from memory.
     """
-    multiply_noted_strip(c, c_row, a, a_row, a_step, b, b_step, rows, depth, add, next_b, c, c)
+    multiply_noted_strip(c, c_row, a, a_row, a_step, b, b_step, rows, depth, add, next_b, c, 0, c)
