@@ -59,6 +59,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def install_hint(extra: str) -> str:
+    """Strop is not on PyPI, so its extras come from its own folder."""
+    return f"In a clone of Strop, run: pip install '.[{extra}]'"
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 

@@ -78,7 +78,7 @@ def test_the_keeper_ends_even_a_process_that_left_its_group(tmp_path):
 def test_a_missing_engine_says_how_to_get_it(llama, monkeypatch):
     monkeypatch.delenv("STROP_ENGINE_PYTHON", raising=False)
     monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(strop.StropError, match=r"pip install 'strop\[vllm\]'"):
+    with pytest.raises(strop.StropError, match=r"pip install '\.\[vllm\]'"):
         strop.load(llama, use_vllm=True)
     monkeypatch.setenv("STROP_ENGINE_PYTHON", os.devnull)
     with pytest.raises(strop.StropError, match="STROP_ENGINE_PYTHON"):

@@ -106,7 +106,7 @@ def test_a_bad_address_and_a_missing_extra_are_named(grpo, monkeypatch):
         with pytest.raises(StropError, match="host:port or auto"):
             strop.train(**grpo, ray_address=bad)
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(StropError, match=r"pip install 'strop\[ray\]'"):
+    with pytest.raises(StropError, match=r"pip install '\.\[ray\]'"):
         strop.train(**grpo, ray_address="auto")
     assert not Path("run").exists()
 

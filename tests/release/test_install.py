@@ -131,7 +131,7 @@ def test_installed_it_trains_serves_and_opens_its_ui(wheel, llama, tmp_path, mon
 
     refusal = subprocess.run([*strop, "ui"], capture_output=True, text=True, timeout=120)
     assert refusal.returncode == 2
-    assert "pip install 'strop[ui]'" in refusal.stderr
+    assert "pip install '.[ui]'" in refusal.stderr
     run(python, *PIP, "install", f"{wheel}[ui]")
     with server(strop, ["ui", "--port", "0"], env=variables) as url:
         page = httpx.get(url, trust_env=False, timeout=120)

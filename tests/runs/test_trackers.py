@@ -143,7 +143,7 @@ def test_a_missing_library_gives_the_command_that_installs_it(name, tmp_path, mo
         patch.delitem(sys.modules, name, raising=False)
         for path in [], [str(tmp_path)]:
             patch.setattr(sys, "path", path)
-            with pytest.raises(StropError, match=rf"pip install 'strop\[{name}\]'"):
+            with pytest.raises(StropError, match=rf"pip install '\.\[{name}\]'"):
                 check_trackers(ReportOptions(report_to=name))
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from strop.errors import StropError
+from strop.errors import StropError, install_hint
 from strop.options.engines import TITLES
 from strop.ranks.variables import LAUNCHER, RANKS_ON_LOOPBACK
 
@@ -41,9 +41,7 @@ class Host:
         if self._python and not shutil.which(self._python):
             raise StropError(f"{PYTHON_VARIABLE} is {self._python}, which is no program.")
         if not self._python and not importlib.util.find_spec(backend):
-            raise StropError(
-                f"infer_backend {backend} needs its library: pip install 'strop[{backend}]'"
-            )
+            raise StropError(f"infer_backend {backend} needs its library. {install_hint(backend)}")
         self.backend, self.title = backend, TITLES[backend]
         self.folder = Path(tempfile.mkdtemp(prefix=f"strop-{backend}-"))  # for files that it loads
         self._log = Path(os.environ.get(LOG_VARIABLE) or self.folder / "log")

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from strop.errors import Stopped, StropError
+from strop.errors import Stopped, StropError, install_hint
 from strop.options.scaling import RankOptions
 from strop.ranks.group import Ranks
 from strop.ranks.spawning import Child, Surroundings, packed, passing_signals, surroundings
@@ -74,7 +74,7 @@ def run_on_ray(
 
 
 def missing_extra() -> StropError:
-    return StropError("ray_address needs Ray Train: pip install 'strop[ray]'")
+    return StropError(f"ray_address needs Ray Train. {install_hint('ray')}")
 
 
 def _drive(plan: Plan, folder: str, terminal: list[int]) -> Any:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
 from strop.console import say
-from strop.errors import StropError
+from strop.errors import StropError, install_hint
 from strop.options.reporting import ReportOptions
 
 # In MLflow's words.
@@ -29,7 +29,7 @@ def check_trackers(options: ReportOptions) -> None:
         spec = find_spec(name)
         # A folder of logs called `wandb` in the working folder is found too, but has no origin.
         if spec is None or spec.origin is None:
-            raise StropError(f"report_to {name} needs its library: pip install 'strop[{name}]'")
+            raise StropError(f"report_to {name} needs its library. {install_hint(name)}")
 
 
 class Trackers:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 
 from strop.console import say
-from strop.errors import StropError
+from strop.errors import StropError, install_hint
 from strop.options.ui import UiOptions
 from strop.server.address import is_loopback, listen, url_of
 
@@ -20,7 +20,7 @@ PASSWORD_VARIABLE = "STROP_UI_PASSWORD"
 def serve_ui(options: UiOptions) -> None:
     """Returns after Ctrl-C or SIGTERM. Jobs go on."""
     if not find_spec("gradio"):
-        raise StropError("The web UI needs Gradio. Run: pip install 'strop[ui]'")
+        raise StropError(f"The web UI needs Gradio. {install_hint('ui')}")
     inherited = os.environ.pop(PASSWORD_VARIABLE, None)  # jobs have no use for it
     if not (password := options.password or inherited) and not is_loopback(options.host):
         raise StropError(

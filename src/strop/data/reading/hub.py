@@ -8,7 +8,7 @@ from typing import Any
 from strop.data.layouts import Spelling
 from strop.data.reading.files import SUFFIXES, kind_of, read_file
 from strop.data.reading.row import Row
-from strop.errors import StropError
+from strop.errors import StropError, install_hint
 from strop.options.base import TableRow
 
 
@@ -17,7 +17,7 @@ def read_hub(
 ) -> Iterator[Row]:
     if not find_spec("datasets"):
         raise StropError(
-            f"There is no file {name}. To read it from the Hub, run: pip install 'strop[hub]'"
+            f"There is no file {name}. The Hub needs the library datasets. {install_hint('hub')}"
         )
     import datasets
 
