@@ -62,3 +62,13 @@ def test_a_later_format_is_refused(old):
         strop.load(old / "finished")
     with pytest.raises(strop.StropError, match="newer Strop"):
         strop.train(resume=True, output_dir=old / "sft")
+
+
+def test_a_later_status_is_refused_and_left_as_it_is(old):
+    path = old / "sft/status.json"
+    path.write_text(later := json.dumps(json.loads(path.read_bytes()) | {"format_version": 1000}))
+    with pytest.raises(strop.StropError, match="newer Strop"):
+        _ = Run(old / "sft").status
+    with pytest.raises(strop.StropError, match="newer Strop"):
+        strop.train(resume=True, output_dir=old / "sft")
+    assert path.read_text() == later

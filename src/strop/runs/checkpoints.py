@@ -10,7 +10,7 @@ from typing import Any
 from strop.console import say
 from strop.errors import StropError, writing
 from strop.runs.damage import damage_in
-from strop.runs.folder import CHECKPOINTS, FORMAT_VERSION
+from strop.runs.folder import CHECKPOINTS, check_format
 
 FACTS, TENSORS = "trainer.json", "trainer.safetensors"
 
@@ -30,8 +30,7 @@ def saved_steps(run: Path) -> list[int]:
 
 def read_facts(folder: Path) -> dict[str, Any]:
     facts = json.loads((folder / FACTS).read_bytes())
-    if facts["format_version"] > FORMAT_VERSION:
-        raise StropError(f"{folder} was written by a newer Strop. Upgrade to resume it.")
+    check_format(facts, folder)
     return facts
 
 

@@ -35,6 +35,15 @@ _OPENING, _ENDING = "# The options of a Strop run.\n", "# The end of its options
 Record = dict[str, Any]
 
 
+class NewerFormatError(StropError):
+    """Unlike a damaged file, such a one must not be written anew."""
+
+
+def check_format(facts: Record, place: object) -> None:
+    if facts.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise NewerFormatError(f"{place} was written by a newer Strop. Upgrade to open it.")
+
+
 @dataclass(frozen=True)
 class Run:
     """A run folder, for reading. Each property reads the folder anew."""
@@ -52,7 +61,10 @@ class Run:
     @property
     def status(self) -> Record:
         try:
-            return dict(json.loads((self.path / STATUS).read_bytes()))
+            check_format(status := dict(json.loads((self.path / STATUS).read_bytes())), self.path)
+            return status
+        except NewerFormatError:
+            raise
         except (ValueError, TypeError):
             raise StropError(
                 f"{self.path / STATUS} is damaged. Resuming the run writes it anew."
@@ -76,7 +88,18 @@ class Run:
             raise StropError(f"{path} has a line that is not JSON. Move the file away.") from None
 
 
+def read_status(run: Path) -> Record:
+    """Empty if the file is missing or damaged."""
+    try:
+        return Run(run).status
+    except NewerFormatError:
+        raise
+    except (OSError, StropError):
+        return {}
+
+
 def check_config(run: Path) -> None:
+    read_status(run)  # refuses a newer run, whose options would otherwise seem misspelt
     with (run / CONFIG).open(errors="replace") as file:
         is_ours = _OPENING.startswith(file.read(len(_OPENING)))
         if is_ours and not any(line.strip() == _ENDING.strip() for line in file):
@@ -96,12 +119,15 @@ class Progress(NamedTuple):
 
     @staticmethod
     def of(path: Path) -> "Progress":
+        return Progress.from_status(read_status(path))
+
+    @staticmethod
+    def from_status(status: Record) -> "Progress":
         try:
-            status = Run(path).status
             return Progress(
                 status["state"], int(status["step"]), int(status["pid"]), float(status["started"])
             )
-        except (OSError, ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError):
             return Progress()
 
     @property
@@ -131,9 +157,9 @@ class RunWriter:
             "started": time.time(),
         }
         if resumes:
-            if not Progress.of(path).state:
+            if not (progress := Progress.of(path)).state:
                 say(f"{path / STATUS} is damaged, and is written anew.")
-            self.update_status(step=Progress.of(path).step, date=date_of(path).isoformat())
+            self.update_status(step=progress.step, date=date_of(path).isoformat())
             return
         check_free(path)
         with writing(path):

@@ -11,7 +11,7 @@ from typing import Any
 from strop.errors import StropError, first_line
 from strop.options.data import TokenizerOptions
 from strop.runs.damage import damage_in
-from strop.runs.folder import CHECKPOINTS, CONFIG, FINAL, FORMAT_VERSION, STATUS, Run
+from strop.runs.folder import CHECKPOINTS, CONFIG, FINAL, STATUS, Run, check_format
 
 SETTINGS = "strop.json"  # beside the weights: how the model was prompted in training
 
@@ -51,8 +51,7 @@ class Source:
         path = find_file(self.name, SETTINGS)
         with loading(self.name):
             settings = dict(json.loads(path.read_bytes())) if path else {}
-        if settings.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise StropError(f"{self.name} was written by a newer Strop. Upgrade to open it.")
+        check_format(settings, self.name)
         return settings
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from strop.errors import StropError
-from strop.runs.folder import CONFIG, MESSAGES, Progress, Record, Run
+from strop.runs.folder import CONFIG, MESSAGES, NewerFormatError, Progress, Record, Run, read_status
 from strop.runs.processes import is_alive, is_here
 from strop.ui.choices import run_folders
 from strop.ui.folders import Folders
@@ -28,13 +28,15 @@ class Watched:
 
     @cached_property
     def progress(self) -> Progress:
-        return Progress.of(self.path)
+        return Progress.from_status(self.status)
 
     @cached_property
     def status(self) -> Record:
-        with suppress(OSError, ValueError):
-            return Run(self.path).status if self.progress.state else {}
-        return {}
+        try:
+            status = read_status(self.path)
+        except NewerFormatError as error:
+            return {"error": str(error)}
+        return status if Progress.from_status(status).state else {}
 
     @cached_property
     def config(self) -> Record:
