@@ -1,12 +1,15 @@
 """The most that Strop reads of a user's file at once. docs/limits.md lists them."""
 
 import json
+from collections.abc import Callable, Sized
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 MOST_ROW_CHARACTERS = 2**24  # about four million tokens
 MOST_CONFIG_BYTES = 2**22
 MOST_LEVELS = 100
+SLICE, CHARACTERS_A_TOKEN = 2**16, 8  # prose has about four
 TOO_DEEP = f"too deeply nested: the limit is {MOST_LEVELS} levels"
 
 
@@ -43,3 +46,11 @@ def load_json(text: str | bytes, **settings: Any) -> Any:
     if is_too_deep(value, text if isinstance(text, str) else None):
         raise ValueError(TOO_DEEP)
     return value
+
+
+def is_far_too_long(text: str, longest: int, tokenize: Callable[[str], Sized]) -> bool:
+    """Over twice `longest`. It counts in slices, as tokenizing megabytes takes a gigabyte."""
+    if len(text) <= max(SLICE, CHARACTERS_A_TOKEN * longest):
+        return False
+    counts = (len(tokenize(text[at : at + SLICE])) for at in range(0, len(text), SLICE))
+    return any(total > 2 * longest for total in accumulate(counts))  # cuts add a few tokens

@@ -51,6 +51,8 @@ def test_embeddings_behind_an_api_key(serving, llama):
 
         with pytest.raises(openai.BadRequestError, match="Input 1: the input has 601 tokens"):
             embed(["a", "a" * 600])
+        with pytest.raises(openai.BadRequestError, match="the input has over 1,024 tokens"):
+            embed("a" * 2**21)
         assert embed("a" * 600, extra_body={"truncate": True}).usage.prompt_tokens == 512
         with pytest.raises(openai.BadRequestError, match="64 dimensions"):
             embed("a", dimensions=65)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 from strop.data.conversation import Message
@@ -13,6 +12,7 @@ from strop.data.templates.calls import HERMES
 from strop.engine import Engine, Request
 from strop.engine.grammar import Constraint
 from strop.errors import StropError
+from strop.limits import is_far_too_long
 from strop.options import SamplingOptions, parse_options
 from strop.server.answers import AnswerReader, Calling
 from strop.server.dialect import Dialect
@@ -29,7 +29,6 @@ from strop.server.grammar import AnswerGrammar
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 COLDEST = 1e-5  # dividing logits by less could overflow, and is as good as greedy
-SLICE, CHARACTERS_A_TOKEN = 2**16, 8  # prose has about four
 _SAME_NAMES = SamplingOptions.model_fields.keys() & GenerationFields.model_fields.keys()
 _SET_BY_SERVER = {"self", "messages", "tools", "add_generation_prompt", "chat_template", "tokenize"}
 
@@ -112,12 +111,7 @@ def text_messages(written: list[dict[str, Any]]) -> list[Message]:
 
 
 def _refuse_far_too_long(text: str, engine: Engine) -> None:
-    """Tokenizing megabytes at once takes a gigabyte, so such a text is first counted in slices."""
-    if len(text) <= max(SLICE, CHARACTERS_A_TOKEN * engine.longest):
-        return
-    starts = range(0, len(text), SLICE)
-    counts = (len(engine.renderer.text_ids(text[at : at + SLICE])) for at in starts)
-    if any(total > 2 * engine.longest for total in accumulate(counts)):  # cuts add a few tokens
+    if is_far_too_long(text, engine.longest, engine.renderer.text_ids):
         raise _too_long(engine, f"The prompt has over {2 * engine.longest}.")
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from strop.errors import located
 from strop.inference.tasks import Classifier, Embedder, Encoded, Reranker
 from strop.inference.tasks.task import Task
 from strop.server.errors import ApiError
@@ -14,11 +13,7 @@ from strop.server.prompts import text_messages
 
 
 def encode(task: Task, fields: InputFields | RerankFields) -> list[Encoded]:
-    encoded = []
-    for number, item in enumerate(_items(fields)):
-        with located(f"Input {number}"):
-            encoded.append(task.encode(item, fields.truncate))
-    return encoded
+    return task.encode_all(_items(fields), fields.truncate)
 
 
 def embeddings(task: Embedder, fields: EmbeddingFields, vectors: np.ndarray) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Embedder(Task):
 
     def embed(self, texts: Iterable[Any], truncate: bool = False) -> np.ndarray:
         """[texts, size]"""
-        return self._apply(texts, truncate)
+        return self.run(self.encode_all(texts, truncate))
 
     def _encode(self, item: Any, truncate: bool) -> Encoded:
         item = read_item(item)

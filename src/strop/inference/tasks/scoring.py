@@ -50,7 +50,7 @@ class Classifier(Task):
 
     def classify(self, texts: Iterable[Any], truncate: bool = False) -> np.ndarray:
         """[texts, labels] probabilities. A reward model or a regression gives its raw scores."""
-        return self._apply(texts, truncate)
+        return self.run(self.encode_all(texts, truncate))
 
     def _run(self, encoded: list[Encoded]) -> Tensor:
         logits = self.reader.logits(encoded)
@@ -77,7 +77,7 @@ class Reranker(Task):
     def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> np.ndarray:
         """A score for each document, in their order. Higher is more relevant."""
         documents = [documents] if isinstance(documents, str) else documents
-        return self._apply([(query, document) for document in documents], truncate)
+        return self.run(self.encode_all([(query, document) for document in documents], truncate))
 
     def _encode(self, item: Any, truncate: bool) -> Encoded:
         match item:

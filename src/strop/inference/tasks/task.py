@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, Protocol
 
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from strop.data.conversation import Conversation
 from strop.data.layouts import read_messages
+from strop.data.templates.calls import split_reasoning
 from strop.engine.host import Host
 from strop.errors import StropError, located
+from strop.limits import is_far_too_long
 
 Item = str | list[int] | Conversation
 
@@ -32,6 +35,7 @@ class Encoded:
 class Reader(Protocol):
     """A model with its tokenizer."""
 
+    tokenizer: Any
     longest: int
     vocabulary_size: int
     host: Host | None  # an outside engine's process
@@ -47,14 +51,23 @@ class Task(ABC):
 
     def encode(self, item: Any, truncate: bool = False) -> Encoded:
         """Text, token ids, messages or a Conversation. For a reranker, a (query, document) pair."""
+        reader = self.reader
         with self._tokenizing:
-            encoded, reader = self._encode(item, truncate), self.reader
+            tokenize = partial(reader.tokenizer.encode, verbose=False)
+            if not truncate and is_far_too_long(_text_in(item), reader.longest, tokenize):
+                raise _wrong_length(f"over {2 * reader.longest:,}", reader)
+            encoded = self._encode(item, truncate)
         if not 0 < len(encoded) <= reader.longest:
-            raise StropError(
-                f"the input has {len(encoded):,} tokens; the model takes 1 to {reader.longest:,}."
-            )
+            raise _wrong_length(f"{len(encoded):,}", reader)
         if min(encoded.token_ids) < 0 or max(encoded.token_ids) >= reader.vocabulary_size:
             raise StropError(f"the input has a token id outside 0 to {reader.vocabulary_size - 1}.")
+        return encoded
+
+    def encode_all(self, items: Iterable[Any], truncate: bool) -> list[Encoded]:
+        encoded = []
+        for number, item in enumerate([items] if isinstance(items, str) else items):
+            with located(f"Input {number}"):
+                encoded.append(self.encode(item, truncate))
         return encoded
 
     @torch.no_grad()
@@ -70,13 +83,6 @@ class Task(ABC):
 
     def _encode(self, item: Any, truncate: bool) -> Encoded:
         return self.reader.encode(read_item(item), truncate)
-
-    def _apply(self, items: Iterable[Any], truncate: bool) -> np.ndarray:
-        encoded = []
-        for number, item in enumerate([items] if isinstance(items, str) else items):
-            with located(f"Input {number}"):
-                encoded.append(self.encode(item, truncate))
-        return self.run(encoded)
 
 
 def read_item(item: Any) -> Item:
@@ -99,3 +105,17 @@ def checked_text(text: str) -> str:
     except UnicodeEncodeError:
         raise StropError("the text has half of a surrogate pair, so it is not Unicode.") from None
     return text
+
+
+def _text_in(item: Any) -> str:
+    """Of a text, a pair or messages. A template may leave a message's reasoning out."""
+    texts = [
+        split_reasoning(str(part.get("content") or ""))[1] if isinstance(part, dict) else part
+        for part in (item if isinstance(item, list | tuple) else [item])
+    ]
+    joined = "".join(text for text in texts if isinstance(text, str))
+    return joined.encode(errors="replace").decode()  # half a character is refused later, by name
+
+
+def _wrong_length(tokens: str, reader: Reader) -> StropError:
+    return StropError(f"the input has {tokens} tokens; the model takes 1 to {reader.longest:,}.")
