@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -101,17 +100,6 @@ class Ranks:
 
 
 ALONE = Ranks()
-
-
-def balance(costs: Sequence[float], count: int) -> list[list[int]]:
-    """The items' indices, in `count` parts of nearly equal cost."""
-    parts: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0.0, part) for part in range(count)]
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, lightest = loads[0]
-        parts[lightest].append(index)
-        heapq.heapreplace(loads, (load + costs[index], lightest))
-    return list(map(sorted, parts))
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

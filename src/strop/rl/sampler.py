@@ -1,6 +1,6 @@
 """Plays episodes with the policy's current weights, on whichever ranks have an engine."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from strop.engine import Completion, Engine, Request
 from strop.model import Model
 from strop.model.updates import WeightUpdate
 from strop.options import TrainOptions
-from strop.ranks import balance
+from strop.ranks import balance, group_equal
 from strop.rl.environments import World
 from strop.rl.episode import Episode
 from strop.rl.playing import Player
@@ -122,13 +122,10 @@ class Sampler:
         return dict(zip(numbers, groups, strict=True))
 
     def _share(self, requests: list[Request]) -> list[int]:
-        """Equal prompts stay together, or under one seed they would get equal samples."""
-        equal = defaultdict(list)
-        for number, request in enumerate(requests):
-            equal[tuple(request.prompt_ids)].append(number)
+        families = group_equal(request.prompt_ids for request in requests)
         writing = requests[0].options.n * requests[0].options.max_new_tokens
-        costs = [len(ids) + writing * len(numbers) for ids, numbers in equal.items()]
-        parts, families = balance(costs, self.ranks.size // self._span), list(equal.values())
+        costs = [len(requests[family[0]].prompt_ids) + writing * len(family) for family in families]
+        parts = balance(costs, self.ranks.size // self._span)
         return sorted(n for index in parts[self.ranks.rank // self._span] for n in families[index])
 
 

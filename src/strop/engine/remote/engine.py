@@ -17,6 +17,7 @@ from strop.engine.sequence import Sequence
 from strop.errors import StropError, first_line
 from strop.model.updates import WeightUpdate
 from strop.options import EngineOptions
+from strop.ranks import group_equal
 
 MOST_REQUESTS = 128  # at once. What comes beyond them goes together in the next.
 REQUEST_TOKENS, COMPLETION_COST = 500_000, 16  # keep a request within the server's limits
@@ -62,15 +63,13 @@ class RemoteEngine(Engine):
             call.thread.join(1)
 
     def _start(self, groups: Groups) -> None:
-        # Equal prompts count their samples on from one another, so they must arrive together.
-        families: dict[tuple[int, ...], Groups] = {}
         for group in groups:
             if len(group) != group[0].options.n or group[0].logprobs:
                 raise StropError("A rollout server can't resume a cancelled completion.")
             for sequence in group:
                 sequence.constraint = None  # the server follows it
-            families.setdefault(tuple(group[0].token_ids), []).append(group)
-        self._queued += families.values()
+        equal = group_equal(group[0].token_ids for group in groups)
+        self._queued += [[groups[index] for index in indices] for indices in equal]
 
     def _cancel(self, sequences: set[Sequence]) -> None:
         self._queued = [f for f in self._queued if not all(map(sequences.issuperset, f))]

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from strop.options.rollout import BASE_WEIGHTS, PROTOCOL
+from strop.ranks import group_equal
 from strop.server.address import is_loopback
 from strop.server.errors import ApiError
 from strop.server.rollout.fields import (
@@ -171,12 +172,10 @@ class _Api:
             raise ApiError(409, "This trainer has not claimed the server.", code="stale")
 
     def _balanced(self, prompts: list[Prompt]) -> dict[int, dict[int, Prompt]]:
-        """Equal prompts stay together: they share a prefill, and count their samples as one."""
-        equal = defaultdict[tuple[int, ...], dict[int, Prompt]](dict)
-        for number, prompt in enumerate(prompts):
-            equal[tuple(prompt.prompt_ids)][number] = prompt
+        equal = group_equal(prompt.prompt_ids for prompt in prompts)
+        families = [{number: prompts[number] for number in numbers} for numbers in equal]
         shares = defaultdict[int, dict[int, Prompt]](dict)
-        for family in sorted(equal.values(), key=_most_tokens, reverse=True):
+        for family in sorted(families, key=_most_tokens, reverse=True):
             rank = min(self._ranks, key=self._loads.__getitem__)
             shares[rank] |= family
             self._loads[rank] += _most_tokens(family)
