@@ -13,6 +13,7 @@ import numpy as np
 from strop.data.dataset import Batches, Example
 from strop.engine import BuiltinEngine
 from strop.kernels.layouts import PAGE
+from strop.rl.rollouts import Rollout
 from strop.training import sizing
 from strop.training.dry_run.gauge import Gauge
 from strop.training.dry_run.sampling import SamplingTrial, at_full_length
@@ -89,10 +90,7 @@ class Rehearsal:
         prompts = len(self._first) * options.steps_per_generation / self.ranks
         self._sampling = SamplingTrial(stage.collect.sampler, math.ceil(prompts * size))
         self._sampling.check_fits(longest[0], sampling_of(options))
-        count = min(math.ceil(COMPLETIONS / size), len(self.data))
-        examples = list(islice(chain.from_iterable(stage.batches), count))
-        while len(examples) > 2 and computed_tokens(self.model, examples) > self._most_read:
-            examples.pop()
+        examples = self._first_prompts(size)
         started = time.perf_counter()
         rollouts = stage.preview(examples)
         seconds = time.perf_counter() - started
@@ -100,24 +98,41 @@ class Rehearsal:
 
         pairs = [(e, r) for e, group in zip(examples, rollouts.groups, strict=True) for r in group]
         drawn = [len(r.sample.token_ids) - len(e.samples[0].token_ids) for e, r in pairs]
-        missing, context = (
-            options.max_completion_length - self._length,
-            self.model.renderer.context_length,
-        )
+        lengths = self._uncut_lengths(drawn, [rollout for _, rollout in pairs])
+        mean, generations = fmean(lengths), math.ceil(self.steps / stage.steps_each)
+        growth = self._sampling.growth(len(pairs), prompts * size, mean / max(lengths))
+        self.seconds += generations * seconds * growth * mean / fmean(drawn)
+        room = max(options.max_completion_length, *lengths), self.model.renderer.context_length
+        heaviest = [at_full_length(e, *room, seed) for e in longest for seed in range(size)]
+        usual = [replace(e, samples=[r.sample]) for e, r in pairs]
+        return usual, heaviest, self._count_completions(mean, prompts, size)
+
+    def _first_prompts(self, size: int) -> list[Example]:
+        """As many as a trial has time for, with `size` completions each."""
+        count = min(math.ceil(COMPLETIONS / size), len(self.data))
+        examples = list(islice(chain.from_iterable(self.stage.batches), count))
+        while len(examples) > 2 and computed_tokens(self.model, examples) > self._most_read:
+            examples.pop()
+        return examples
+
+    def _uncut_lengths(self, drawn: list[int], rollouts: list[Rollout]) -> list[int]:
+        """A completion that reached the trial's limit is taken to reach the run's."""
+        missing = self.options.max_completion_length - self._length
+        context = self.model.renderer.context_length
         lengths = [
             n + min(missing, context - len(r.sample.token_ids)) * r.is_cut_off
-            for n, (_, r) in zip(drawn, pairs, strict=True)
+            for n, r in zip(drawn, rollouts, strict=True)
         ]
         if lengths != drawn:
             self.notes.append(
                 f"Completions were cut at {self._length:,} tokens here, which may lower their "
                 "rewards. The figures assume that those would reach max_completion_length."
             )
-        mean, unshared = fmean(lengths), self._unshared(self._first)
-        generations = math.ceil(self.steps / stage.steps_each)
-        growth = self._sampling.growth(len(pairs), prompts * size, mean / max(lengths))
-        self.seconds += generations * seconds * growth * mean / fmean(drawn)
-        prompt_tokens = self.tokens / self._rows * unshared
+        return lengths
+
+    def _count_completions(self, mean: float, prompts: float, size: int) -> float:
+        """Adds them to the run's tokens and its cache. Returns the tokens that it computes."""
+        prompt_tokens = self.tokens / self._rows * self._unshared(self._first)
         self._cached_tokens = prompts * (prompt_tokens + size * (mean + PAGE))
         computed = self._rows * (prompt_tokens + size * mean)
         if not self.model.decoder.uses_attend:
@@ -127,9 +142,7 @@ class Rehearsal:
             f"Tokens and time assume that completions keep their mean length of {mean:,.0f} "
             "tokens, and that none is skipped or drawn again for lack of signal."
         )
-        room = max(options.max_completion_length, *lengths), context
-        heaviest = [at_full_length(e, *room, seed) for e in longest for seed in range(size)]
-        return [replace(e, samples=[r.sample]) for e, r in pairs], heaviest, computed
+        return computed
 
     def _validate(self, validation: Validation) -> None:
         facts = validation.data.facts
