@@ -24,7 +24,7 @@ def build(place: Place) -> None:
     def choose(names: list[str], click: gr.EventData) -> list[str]:
         if click.action == "show":
             return [click.subject]
-        names = _or_newest(place, names)
+        names = names or [run.name for run in place.runs.all()[:1]]
         return (
             [name for name in names if name != click.subject] or names
             if click.subject in names
@@ -32,9 +32,7 @@ def build(place: Place) -> None:
         )
 
     listing.click(choose, chosen, chosen, **QUIETLY)
-    place.watch(
-        lambda names: run_list(place.runs.all(), _or_newest(place, names)), [chosen], listing
-    )
+    place.watch(partial(_listing, place), [chosen], listing)
     place.watch(partial(_details, place), [chosen, smoothing], details)
     act_on_run(place, details, problems)
 
@@ -61,12 +59,13 @@ def act_on_run(place: Place, card: gr.HTML, problems: gr.HTML) -> Any:
     return card.click(act, None, problems, **QUIETLY)
 
 
-def _or_newest(place: Place, names: list[str]) -> list[str]:
-    return names or [run.name for run in place.runs.all()[:1]]
+def _listing(place: Place, names: list[str]) -> Html:
+    runs = place.runs.all()
+    return run_list(runs, names or [run.name for run in runs[:1]])
 
 
 def _details(place: Place, names: list[str], smoothing: float) -> Html:
-    if not (runs := [place.runs.named(name) for name in _or_newest(place, names)]):
+    if not (runs := [place.runs.named(name) for name in names] or place.runs.all()[:1]):
         return Html()
     curves = charts([run.path for run in runs], smoothing)
     options = differences(runs, place.folders)
