@@ -70,6 +70,11 @@ class Constraint:
         return first_line(ValueError(self._matcher.get_error()))[:300]
 
 
+def json_rule(schema: dict[str, Any]) -> str:
+    """A schema as part of a grammar in Lark."""
+    return f"%json {json.dumps(schema | {'x-guidance': JSON_SPACING})}"
+
+
 def _grammar(options: SamplingOptions) -> str:
     """llguidance resolves a `$ref` inside its schema only: it has no means to fetch one."""
     from llguidance import LLMatcher

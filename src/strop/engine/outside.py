@@ -1,7 +1,6 @@
 """What vLLM, SGLang and LMDeploy share. They get token ids, and Strop makes text of theirs."""
 
 import copy
-import json
 import math
 import os
 from abc import abstractmethod
@@ -15,7 +14,7 @@ import torch
 from strop.console import say
 from strop.data.renderer import Renderer
 from strop.drivers import Ask, Draw
-from strop.engine.grammar import JSON_SPACING
+from strop.engine.grammar import json_rule
 from strop.engine.host import LOOPBACK, Host, Reply
 from strop.engine.protocol import Engine
 from strop.engine.sampler import NOT_FINITE
@@ -163,7 +162,7 @@ class OutsideEngine(Engine):
         least = sequence.options.min_new_tokens - len(sequence.logprobs)
         options["min_new_tokens"] = min(max(least, 0), options["max_new_tokens"])
         if (schema := options["json_schema"]) is not None:
-            options["grammar"] = f"start: %json {json.dumps(schema | {'x-guidance': JSON_SPACING})}"
+            options["grammar"] = f"start: {json_rule(schema)}"
         counts = self.counts_kept and _is_cut(sequence.options)
         return Ask(
             prompt_ids=sequence.token_ids,

@@ -11,7 +11,10 @@ RANKS_ON_LOOPBACK = dict.fromkeys(
 )
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def thread_share(count: int) -> dict[str, str]:
     """For each of `count` processes on this machine."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return {"OMP_NUM_THREADS": str(max(cores // count, 1))}
+    return {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}

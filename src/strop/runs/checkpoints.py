@@ -3,14 +3,14 @@
 import json
 import re
 import shutil
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from strop.console import say
-from strop.errors import StropError, writing
+from strop.errors import StropError
 from strop.runs.damage import damage_in
 from strop.runs.folder import CHECKPOINTS, check_format
+from strop.runs.replacing import rename_as
 
 FACTS, TENSORS = "trainer.json", "trainer.safetensors"
 
@@ -68,10 +68,7 @@ def set_aside_after(run: Path, step: int) -> None:
     """As the newest, they would outlast the good ones when checkpoints are pruned."""
     for later in (number for number in saved_steps(run) if number > step):
         folder = run / checkpoint_name(later)
-        names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in count(1))
-        with writing(folder):
-            target = folder.rename(next(name for name in names if not name.exists()))
-        say(f"Moved {folder.name} to {target}")
+        say(f"Moved {folder.name} to {rename_as(folder, 'damaged')}")
 
 
 def prune(run: Path, limit: int, best: int | None) -> None:

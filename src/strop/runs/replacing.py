@@ -30,14 +30,16 @@ def check_not_running(folder: Path) -> None:
 
 
 def move_aside(folder: Path) -> None:
-    if not _holds_run(folder):
-        return
-    folder = folder.resolve()
-    names = (folder.with_name(f"{folder.name}.old-{number}") for number in count(1))
+    if _holds_run(folder):
+        say(f"Moved the earlier run to {rename_as(folder.resolve(), 'old')}")
+
+
+def rename_as(folder: Path, label: str) -> Path:
+    """To `NAME.label-1`, or the next number that is free."""
+    names = (folder.with_name(f"{folder.name}.{label}-{number}") for number in count(1))
     target = next(name for name in names if not name.exists())
     with writing(target):
-        folder.rename(target)
-    say(f"Moved the earlier run to {target}")
+        return folder.rename(target)
 
 
 def _holds_run(folder: Path) -> bool:

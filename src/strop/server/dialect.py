@@ -2,11 +2,9 @@
 
 from strop.data.renderer import Renderer
 from strop.data.templates.calls import CALL_TAGS, THINK, THOUGHT_TAGS, CallTags
-from strop.data.templates.habits import CALL, QUESTION, TOOL
+from strop.data.templates.habits import CALL, QUESTION, RULE, TOOL
 from strop.errors import StropError
 from strop.server.answers import AnswerReader, Calling
-
-_SYSTEM = {"role": "system", "content": "ProbeRule"}
 
 
 class Dialect:
@@ -36,7 +34,7 @@ class Dialect:
         """This also adopts every prelude, so that no request changes the template under another."""
         template = self._renderer.template
         try:
-            messages = template.prepare([_SYSTEM, QUESTION, CALL], [TOOL])
+            messages = template.prepare([RULE, QUESTION, CALL], [TOOL])
             return template.turn(messages, tools=[TOOL])[1]
         except StropError:
             return ""

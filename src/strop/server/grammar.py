@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from strop.data.conversation import Tool
-from strop.engine.grammar import JSON_SPACING
+from strop.engine.grammar import json_rule
 from strop.server.answers import Calling
 from strop.server.dialect import Dialect
 
@@ -25,7 +25,7 @@ class AnswerGrammar:
         elif calling:
             choices += [self._calls(calling, ""), r"/\s*[^{\s](?s:.*)/"]
         if schema is not None and not forced:
-            choices.append(_json(schema))
+            choices.append(json_rule(schema))
         answer = self._rule("rule", " | ".join(choices))
         return "\n".join([f"start: {self._reasoning()} {answer}", *self._rules])
 
@@ -50,7 +50,7 @@ class AnswerGrammar:
         function = tool["function"]
         start = f'{{"name": {_literal(function["name"])}, "{self._dialect.arguments_key}": '
         schema = function.get("parameters") or {"additionalProperties": False}
-        return f'{_literal(start)} {_json(schema | {"type": "object"})} "}}"'
+        return f'{_literal(start)} {json_rule(schema | {"type": "object"})} "}}"'
 
     def _through(self, tag: str) -> str:
         """Any text, up to and with the tag."""
@@ -73,10 +73,6 @@ class AnswerGrammar:
         name = f"{kind}{len(self._rules)}"
         self._rules.append(f"{name}{marks}: {body}")
         return name
-
-
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_SPACING})}"
 
 
 def _literal(text: str) -> str:

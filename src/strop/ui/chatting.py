@@ -48,9 +48,7 @@ def load_models(jobs: Jobs, model: str, title: str, trusts: bool) -> None:
 
 
 def unload_models(jobs: Jobs) -> None:
-    for job in jobs.of_kind("chat"):
-        job.kill()
-        job.forget()
+    jobs.discard("chat")
 
 
 def loaded_models(jobs: Jobs) -> dict[str, Job]:

@@ -144,6 +144,11 @@ class Jobs:
         jobs = [job for job in jobs if is_here(job.process) or (job.folder / EXIT_CODE).exists()]
         return sorted(jobs, key=lambda job: -job.started)
 
+    def discard(self, *kinds: str) -> None:
+        for job in self.of_kind(*kinds):
+            job.kill()
+            job.forget()
+
     def named(self, name: str) -> Job | None:
         return next((job for job in self.of_kind("*") if job.folder.name == name), None)
 

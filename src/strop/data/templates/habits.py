@@ -12,6 +12,7 @@ from strop.data.templates import preludes
 from strop.data.templates.preludes import Prelude
 from strop.errors import StropError
 
+RULE: Message = {"role": "system", "content": "ProbeRule"}
 QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
 ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
 _FUNCTION = {"name": "probe", "arguments": {"key": "ProbeArgument"}}
@@ -142,7 +143,7 @@ class Habits:
         return self._try([QUESTION, answer], enable_thinking=True)
 
     def _shows(self, role: str, before: list[Message], after: list[Message]) -> bool:
-        return "ProbeRule" in self._try([*before, {"role": role, "content": "ProbeRule"}, *after])
+        return RULE["content"] in self._try([*before, RULE | {"role": role}, *after])
 
     def _try(self, messages: list[Message], **variables: Any) -> str:
         try:

@@ -4,10 +4,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from strop.console import say
 from strop.data.renderer import Renderer
+from strop.engine.staging import outline_of
 from strop.errors import StropError
 from strop.inference.export.checking import Probe
 from strop.model.adapters import load_adapter, read_adapter_config
@@ -75,10 +75,7 @@ def load_float32(source: Source, scoring: Scoring | None = None) -> Any:
 
 def _note_memory(source: Source) -> None:
     """A process that runs out is killed with no word of why. Swap may still get it through."""
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(
-            mergeable_config(source), trust_remote_code=source.trust_remote_code
-        )
+    outline = outline_of(mergeable_config(source), source.trust_remote_code)
     if (needed := 4 * outline.num_parameters()) > (free := free_memory(torch.device("cpu"))):
         say(
             f"Merging in fp32 needs {needed / 1e9:.0f} GB of memory, and {free / 1e9:.0f} are free."

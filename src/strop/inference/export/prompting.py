@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from strop.data.conversation import Message
 from strop.data.renderer import Renderer
 from strop.data.templates.choice import with_defaults
-from strop.data.templates.habits import ANSWER, QUESTION
+from strop.data.templates.habits import ANSWER, QUESTION, RULE
 from strop.errors import StropError
 
-SYSTEM: Message = {"role": "system", "content": "ProbeRule"}
-CHATS = [QUESTION], [QUESTION, ANSWER, QUESTION], [SYSTEM, QUESTION, ANSWER, QUESTION]
+CHATS = [QUESTION], [QUESTION, ANSWER, QUESTION], [RULE, QUESTION, ANSWER, QUESTION]
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 

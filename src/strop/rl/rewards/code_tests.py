@@ -14,6 +14,7 @@ from typing import Any
 
 from strop.data.conversation import Conversation
 from strop.errors import StropError
+from strop.ranks.variables import usable_cores
 from strop.rl.episode import Episode
 from strop.rl.rewards.built_in import BuiltIn, final_answer, last_block, setting
 from strop.rl.rewards.deadline import outcome_of
@@ -40,8 +41,7 @@ class CodeTests(BuiltIn):
         )
 
     def outcomes(self, pairs: list[tuple[Conversation, Episode]]) -> Iterable[Any]:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        with ThreadPoolExecutor(self.options.code_workers or cores) as pool:
+        with ThreadPoolExecutor(self.options.code_workers or usable_cores()) as pool:
             return list(pool.map(outcome_of, [partial(self, *pair) for pair in pairs]))
 
     def __call__(self, row: Conversation, episode: Episode) -> float:

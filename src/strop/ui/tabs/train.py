@@ -144,9 +144,7 @@ def _load(form: Form, notes: Any, upload: str) -> dict[Any, Any]:
 
 def _end_previews(place: Place) -> None:
     """What follows sizes itself by the memory that is free."""
-    for job in place.jobs.of_kind(*PREVIEWS):
-        job.kill()
-        job.forget()
+    place.jobs.discard(*PREVIEWS)
 
 
 def _preview(place: Place, kind: str, filled: Filled) -> dict[Any, Any]:
