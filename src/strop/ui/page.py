@@ -72,7 +72,7 @@ def build_page(folders: Folders) -> gr.Blocks:
             for title, module in TABS.items():
                 with gr.Tab(title, elem_id=f"tab-{title.lower()}") as tab:
                     openings = [tab.select, *[page.load] * (not places)]
-                    places.append(Place(folders, jobs, Runs(folders, jobs), tab, openings))
+                    places.append(Place(folders, jobs, Runs(folders, jobs), openings))
                     module.build(places[-1])
         timers = [place.timer for place in places]
         for place in places:  # only the tab in view asks for news

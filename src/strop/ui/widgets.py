@@ -31,15 +31,12 @@ class Place:
     folders: Folders
     jobs: Jobs
     runs: Runs
-    tab: gr.Tab
     openings: list[Any]  # the events with which it comes into view
     timer: gr.Timer = field(default_factory=lambda: gr.Timer(SECONDS_BETWEEN_LOOKS, active=False))
 
-    def watch(
-        self, look: Callable[..., Any], inputs: Sequence[Any], board: gr.HTML, *causes: Any
-    ) -> None:
+    def watch(self, look: Callable[..., Any], inputs: Sequence[Any], board: gr.HTML) -> None:
         """Keeps a board current while the tab is in view."""
-        events = [*self.openings, self.timer.tick, *causes, *(one.change for one in inputs)]
+        events = [*self.openings, self.timer.tick, *(one.change for one in inputs)]
         gr.on(events, reporting(look), list(inputs), board, **LATEST_ONLY)
 
 
