@@ -16,7 +16,7 @@ from strop.data.layouts import Spelling
 from strop.data.reading.files import read_file
 from strop.errors import StropError
 from strop.limits import MOST_LEVELS, MOST_ROW_CHARACTERS
-from strop.options.parsing import read_config
+from strop.options.config_file import read_config
 from support import prepare
 
 CAP, HUGE = 2**28, 2**30

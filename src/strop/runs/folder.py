@@ -17,7 +17,7 @@ import yaml
 
 from strop.console import copied_to, say
 from strop.errors import StropError, writing
-from strop.options.parsing import read_config
+from strop.options.config_file import read_config
 from strop.runs.locking import TakenError
 from strop.runs.processes import identity_of
 

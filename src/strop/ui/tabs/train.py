@@ -8,8 +8,8 @@ import gradio as gr
 from strop.errors import StropError
 from strop.options import DataOptions, TrainOptions
 from strop.options.base import Options
+from strop.options.config_file import read_config
 from strop.options.engines import LmdeployOptions, SglangOptions
-from strop.options.parsing import read_config
 from strop.options.rewards import RewardOptions
 from strop.options.sampling import RL
 from strop.options.scaling import SamplerOptions
