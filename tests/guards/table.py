@@ -301,7 +301,7 @@ GUARDS = [
     ),
     Guard(
         "the reward lands on tool output",
-        "training/stages/policy.py",
+        "training/stages/ppo.py",
         "rewards[-1][-1] += score",
         "rewards[-1][-1] += score * sample.weights[sample.loss_indices[0] + len(old) - 1]",
         "objectives/test_objectives.py::test_ppo_advantages",

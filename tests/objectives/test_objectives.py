@@ -13,7 +13,7 @@ from strop.objectives.ppo import PpoObjective
 from strop.objectives.protocol import Totals
 from strop.options import SamplingOptions
 from strop.training.passes import run_batch
-from strop.training.stages.policy import add_token_advantages
+from strop.training.stages.ppo import add_token_advantages
 from support import train_options, trainable_model
 
 

@@ -1,9 +1,8 @@
-"""Stages that learn from the model's own completions."""
+"""What the stages share that learn from the model's own completions."""
 
 import json
 from abc import abstractmethod
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,14 @@ from strop.background import finished
 from strop.data.dataset import Example
 from strop.data.sample import Sample, Sampled
 from strop.data.storing import pack_samples, unpack_samples
-from strop.objectives.grpo import GrpoObjective
-from strop.objectives.ppo import PpoObjective
 from strop.objectives.protocol import Objective
 from strop.options import SamplingOptions, TrainOptions
 from strop.options.sampling import DistributionOptions
-from strop.rl.advantages import differs, generalized_advantages, group_advantages, whitened
+from strop.rl.advantages import differs
 from strop.rl.episode import Episode
 from strop.rl.rollouts import Drawing, Rollout, Rollouts, prompts_of
 from strop.training.stages.base import BaseStage, Batch, State
 
-KL_GAIN = 0.1  # how fast PPO's beta follows the error, which is clipped to 20%
 Group = list[Rollout]
 
 
@@ -153,108 +149,6 @@ class PolicyStage(BaseStage):
         self.parts = [[next(samples) for _ in range(size)] for size in facts["part_sizes"]]
 
 
-class GrpoStage(PolicyStage):
-    def objective(self) -> Objective:
-        options = self.options
-        return GrpoObjective(
-            options.epsilon,
-            options.epsilon_high or options.epsilon,
-            self.beta,
-            options.importance_sampling_cap,
-            str(options.loss_type),
-            options.max_completion_length,
-        )
-
-    def generate(self) -> tuple[list[Group], Rollouts]:
-        groups, first = super().generate()
-        if not self.options.dynamic_sample:
-            return groups, first
-        # The mean reward stays that of the first draw: the further ones depend on it.
-        metrics, drawn = first.metrics | {"resampled": 0}, list(groups)
-        for _ in range(self.options.max_resample_times):
-            if sum(map(_teaches, drawn)) >= len(groups):
-                break
-            more, rollouts = super().generate()
-            drawn += more
-            metrics["resampled"] += len(more)
-            for name in ("completion_tokens", "rollout_seconds", "unscored", "timed_out"):
-                metrics[name] += rollouts.metrics[name]
-        best = sorted(drawn, key=lambda group: not _teaches(group))[: len(groups)]
-        return best, Rollouts(drawn, metrics)
-
-    def preview(self, examples: list[Example]) -> Rollouts:
-        self._add_advantages((rollouts := super().preview(examples)).groups)
-        return rollouts
-
-    def has_signal(self, groups: list[Group]) -> bool:
-        return any(sample.advantage for sample in self.usable(groups))
-
-    def _add_advantages(self, groups: list[Group]) -> None:
-        options, rewards = self.options, [[rollout.reward for rollout in g] for g in groups]
-        found = group_advantages(rewards, options.advantage_estimator, str(options.scale_rewards))
-        for group, advantages in zip(groups, found, strict=True):
-            for rollout, advantage in zip(group, advantages, strict=True):
-                rollout.sample.advantage, rollout.record["advantage"] = advantage or 0.0, advantage
-
-    def prepare(self, groups: list[Group]) -> dict[str, Any]:
-        self._add_advantages(groups)
-        samples = list(filter(self.objective().has_gradient, self.usable(groups)))
-        self.add_references(samples)
-        if self.steps_each > 1:
-            for sample, old in zip(samples, self.model.logprobs(samples, self.budget), strict=True):
-                sample.old_logprobs = old
-        return {"equal_reward_fraction": 1 - fmean(map(_teaches, groups))}
-
-
-class PpoStage(PolicyStage):
-    def objective(self) -> Objective:
-        options = self.options
-        clips = options.epsilon, options.epsilon_high or options.epsilon
-        policy = GrpoObjective(*clips, importance_cap=options.importance_sampling_cap)
-        return PpoObjective(policy, options.vf_coef, options.cliprange_value)
-
-    def prepare(self, groups: list[Group]) -> dict[str, Any]:
-        rollouts = [rollout for group in groups for rollout in group if self.is_usable(rollout)]
-        if not (samples := [rollout.sample for rollout in rollouts]):
-            return {}
-        rewards, head = [rollout.reward or 0.0 for rollout in rollouts], self.model.network.score
-        if not head.weight.any() and not head.bias.any():  # a new head starts at the right level
-            head.bias.data.fill_(fmean(rewards))
-        self.add_references(samples)
-        read = self.model.read(samples, self.budget, "logprobs", "scores")
-        for sample, logprobs, scores in zip(samples, *read, strict=True):
-            sample.old_logprobs, sample.old_values = logprobs, scores[:, 0].copy()
-        kl = add_token_advantages(samples, rewards, self.beta, self.options)
-        metrics = {"kl": kl, "beta": self.beta}
-        if target := self.options.target_kl:
-            self.beta *= 1 + KL_GAIN * min(max(kl / target - 1, -0.2), 0.2)
-        return metrics
-
-
-def add_token_advantages(
-    samples: list[Sample], scores: list[float], beta: float, options: TrainOptions
-) -> float:
-    """PPO's advantages and returns. It returns the mean KL divergence of a completion."""
-    divergences, rewards = [], []
-    for sample, score in zip(samples, scores, strict=True):
-        old = np.asarray(sample.old_logprobs, np.float64)
-        divergences.append(
-            old - (old if sample.reference_logprobs is None else sample.reference_logprobs)
-        )
-        rewards.append(-beta * divergences[-1])
-        rewards[-1][-1] += score
-    rewards = whitened(rewards, keep_mean=True) if options.whiten_rewards else rewards
-    advantages = []
-    for sample, own in zip(samples, rewards, strict=True):
-        values = np.asarray(sample.old_values)
-        advantages.append(generalized_advantages(own, values, options.gamma, options.lam))
-        sample.returns = advantages[-1] + values
-    advantages = whitened(advantages) if options.whiten_advantages else advantages
-    for sample, own in zip(samples, advantages, strict=True):
-        sample.advantage = own
-    return fmean(float(divergence.sum()) for divergence in divergences)
-
-
 def _arrays(samples: list[Sample], ahead: Drawing | None) -> dict[str, np.ndarray]:
     """It waits for the next generation, whose weights are gone. One that failed is drawn again."""
     arrays = pack_samples(samples)
@@ -262,7 +156,3 @@ def _arrays(samples: list[Sample], ahead: Drawing | None) -> dict[str, np.ndarra
         text = json.dumps(ahead.played.result(), default=vars)
         arrays["ahead"] = np.frombuffer(bytearray(text.encode()), np.uint8)
     return arrays
-
-
-def _teaches(group: Group) -> bool:
-    return differs([rollout.reward for rollout in group])
