@@ -13,7 +13,7 @@ from strop.options.base import _expand_path
 from strop.options.ui import UiOptions
 from strop.ui import choices
 from strop.ui.fields import default_of, shown
-from strop.ui.filling import Blank
+from strop.ui.filling import BlankForm
 from strop.ui.folders import CODE, DATASETS, MODELS, Folders
 from strop.ui.tabs.train import WITHOUT
 from support import sums, write_rows
@@ -25,7 +25,7 @@ WITH_FORMS = "train", "eval", "export", "serve", "rollout"
 def blank(folders, command="train"):
     schema = COMMANDS[command].schema
     names = [name for name in schema.model_fields if command != "train" or name not in WITHOUT]
-    return Blank(command, schema, folders, names)
+    return BlankForm(command, schema, folders, names)
 
 
 def resolved_by_the_command(filled):

@@ -96,7 +96,7 @@ class Engine(ABC):
         groups = self._sequences(requests, streams_text=False)
         for _ in self._run(groups):
             pass
-        return [[_sound(s.completion) for s in group if s.completion] for group in groups]
+        return [[_unless_failed(s.completion) for s in group if s.completion] for group in groups]
 
     @contextmanager
     def session(self) -> Iterator[Session]:
@@ -168,7 +168,7 @@ class Engine(ABC):
                 if completion:
                     del open_places[place]
                 if completion or text:
-                    yield Delta(*place, text, completion and _sound(completion))
+                    yield Delta(*place, text, completion and _unless_failed(completion))
 
     def _require_awake(self) -> None:
         if self._asleep:
@@ -211,7 +211,7 @@ class Engine(ABC):
         return self.renderer.prompt_ids(read_messages(list(prompt)))
 
 
-def _sound(completion: Completion) -> Completion:
+def _unless_failed(completion: Completion) -> Completion:
     if completion.error:
         raise StropError(completion.error)
     return completion

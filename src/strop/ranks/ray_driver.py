@@ -17,8 +17,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from strop.background import in_background
 from strop.errors import Stopped, StropError, first_line
 from strop.ranks.ray_launch import Plan
-from strop.ranks.ray_worker import PAUSE, Board, Plain, Worker
-from strop.ranks.spawning import cause
+from strop.ranks.ray_worker import PAUSE, Board, NoProcessGroup, Worker
+from strop.ranks.spawning import root_error
 
 # In seconds.
 CONNECTING = 90
@@ -64,13 +64,13 @@ class Driver:
         worker = Worker(self._plan, variables, board)
         trainer = DataParallelTrainer(
             lambda: worker.run(),
-            backend_config=Plain(),
+            backend_config=NoProcessGroup(),
             scaling_config=ScalingConfig(num_workers=options.nproc, use_gpu=unit == "GPU"),
             run_config=RunConfig(name="strop", storage_path=storage, failure_config=failures),
         )
         fitting = in_background(trainer.fit)  # on the main thread, it would abort at Ctrl-C
         outcomes = self._watch(board, fitting, unit)
-        error, failure = cause(outcomes.values()), fitting.exception()
+        error, failure = root_error(outcomes.values()), fitting.exception()
         if not failure:
             return error or outcomes[0]
         if not (lost := getattr(failure, "worker_failures", None)):

@@ -20,7 +20,7 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 from strop.errors import Stopped, StropError
 from strop.ranks.group import RankLostError
 from strop.ranks.ray_launch import Plan
-from strop.ranks.spawning import GRACE, Child, DiedError, as_rank, cause
+from strop.ranks.spawning import GRACE, Child, DiedError, as_rank, root_error
 from strop.ranks.variables import thread_share
 
 PAUSE = 0.2  # seconds between two looks at the board
@@ -31,7 +31,7 @@ class _SharingGpus(Backend):  # type: ignore[misc]
     share_cuda_visible_devices = True  # a node's ranks see one another's, as under torchrun
 
 
-class Plain(BackendConfig):  # type: ignore[misc]
+class NoProcessGroup(BackendConfig):  # type: ignore[misc]
     """The ranks start their process group themselves."""
 
     backend_cls = _SharingGpus
@@ -95,7 +95,7 @@ class Worker:
             child = self._start(meeting, listener, folder, stdout=out, stderr=err)
             stack.enter_context(closing(child))
             news = self._attend(child, [stack.enter_context(log.open("rb")) for log in logs])
-        error = cause(news.outcomes.values())
+        error = root_error(news.outcomes.values())
         if isinstance(error, DiedError | RankLostError) and not news.signals:
             raise error
 
@@ -143,7 +143,7 @@ class Worker:
             for number in news.signals[passed:]:
                 child.process.send_signal(number)
             passed = len(news.signals)
-            if isinstance(cause(news.outcomes.values()), StropError):
+            if isinstance(root_error(news.outcomes.values()), StropError):
                 deadline = min(deadline, time.monotonic() + GRACE)
             if len(news.outcomes) == self._plan.options.nproc or time.monotonic() > deadline:
                 return news

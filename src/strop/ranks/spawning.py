@@ -80,7 +80,7 @@ def run_on_ranks(
         with passing_signals(children) as signals:
             ended = _wait(children, grace or GRACE)
         outcomes = {rank: children[rank].outcome() for rank in ended}
-    if error := cause(outcomes.values()):
+    if error := root_error(outcomes.values()):
         raise Stopped(signals[0]) if signals else error
     return outcomes[0]
 
@@ -97,7 +97,7 @@ def as_rank(work: bytes, seat: tuple[Any, ...], device: str, timeout: float, *ex
         return pickle.loads(work)(ranks, *extra)
 
 
-def cause(outcomes: Iterable[Any]) -> BaseException | None:
+def root_error(outcomes: Iterable[Any]) -> BaseException | None:
     """The error that tells most, and of equal ones the first."""
     errors = [one for one in outcomes if isinstance(one, BaseException)]
     return min(

@@ -249,8 +249,8 @@ class RunWriter:
         shutil.rmtree(former, ignore_errors=True)
 
 
-class Onlooker(RunWriter):
-    """Stands in for the writer on all ranks but the first."""
+class NullWriter(RunWriter):
+    """Stands in for the writer in a dry run, and on all ranks but the first."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

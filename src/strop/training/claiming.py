@@ -6,7 +6,7 @@ from pathlib import Path
 
 from strop.errors import StropError
 from strop.ranks import Ranks
-from strop.runs.folder import STATUS, Onlooker, RunWriter
+from strop.runs.folder import STATUS, NullWriter, RunWriter
 from strop.runs.locking import locked_folder
 from strop.runs.replacing import move_aside
 
@@ -16,7 +16,7 @@ def claim_folder(
     folder: Path, resumes: bool, overwrites: bool, ranks: Ranks
 ) -> Iterator[RunWriter]:
     """The folder was checked before the rows were read, and another job may have come since."""
-    writer: RunWriter = Onlooker(folder.resolve())
+    writer: RunWriter = NullWriter(folder.resolve())
 
     def claim() -> None:
         nonlocal writer

@@ -24,7 +24,7 @@ from strop.runs.folder import (
     METRICS,
     VALIDATION,
     VALIDATION_COMPLETIONS,
-    Onlooker,
+    NullWriter,
     RunWriter,
 )
 from strop.runs.trackers import Trackers
@@ -84,7 +84,7 @@ class Loop:
         )
         self.best, self._saved_step = Best(**facts["best"]), self.step
         self.model.weights.version.updates = facts["updates"]
-        if not isinstance(self.writer, Onlooker):
+        if not isinstance(self.writer, NullWriter):
             set_aside_after(self.writer.path, step)
         self.writer.cut_logs(facts["logs"])
         say(f"Resuming after step {self.step:,}.")

@@ -8,7 +8,7 @@ from strop.data.preparation import Preparation
 from strop.data.reading import Origin
 from strop.options import TrainOptions
 from strop.rl.reward_functions import describe
-from strop.runs.folder import Onlooker, RunWriter
+from strop.runs.folder import NullWriter, RunWriter
 from strop.runs.source import Source
 
 _PATHS = ("dataset_dir", "chat_template", "reward_model")
@@ -53,7 +53,7 @@ def save_given_rows(preparation: Preparation, writer: RunWriter) -> None:
         ("val_dataset", preparation.held_out_origins),
     ):
         for origin, name in zip(origins, _names(origins, option, writer), strict=True):
-            if origin.given and not isinstance(writer, Onlooker):
+            if origin.given and not isinstance(writer, NullWriter):
                 with writer.publishing(Path(name).name) as draft, draft.open("w") as file:
                     file.writelines(json.dumps(cells, default=str) + "\n" for cells in origin.given)
 

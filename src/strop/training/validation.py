@@ -13,7 +13,7 @@ from strop.errors import StropError, suggestion
 from strop.options import TrainOptions
 from strop.rl.rollouts import Collector, Generation
 from strop.training.passes import Means, run_batch
-from strop.training.stages import BaseStage, Stage
+from strop.training.stages import BaseStage, OfflineStage
 from strop.training.stages.policy import sampling_of
 
 CHUNK_ROWS = 256
@@ -34,7 +34,7 @@ class Validation:
 
     def run(self) -> Report:
         stage = self.stage
-        report = Report(self._losses(stage) if isinstance(stage, Stage) else {})
+        report = Report(self._losses(stage) if isinstance(stage, OfflineStage) else {})
         if not (collect := stage.collect or self.extra):
             return report
         answers = self._answers(collect)
@@ -49,7 +49,7 @@ class Validation:
         }
         return Report(report.metrics | scores, report.completions or judged.records)
 
-    def _losses(self, stage: Stage) -> dict[str, Any]:
+    def _losses(self, stage: OfflineStage) -> dict[str, Any]:
         overall, each = Means(), {}
         for origin in np.unique(self.data.facts["origin"]):
             indices, own = np.flatnonzero(self.data.facts["origin"] == origin), Means()

@@ -23,7 +23,7 @@ Values = dict[str, Any]
 
 
 @dataclass
-class Filled:
+class FilledForm:
     """`values` are those that apply and are not defaults, as text."""
 
     command: str
@@ -63,7 +63,7 @@ class Filled:
 
 
 @dataclass(frozen=True)
-class Blank:
+class BlankForm:
     """A command's form, apart from its widgets."""
 
     command: str
@@ -73,14 +73,14 @@ class Blank:
     # Options that the schema can't rule out, but that mean nothing beside these others.
     idle: Callable[[Values], set[str]] = lambda _: set()
 
-    def filled(self, held: Mapping[str, Any]) -> Filled:
+    def filled(self, held: Mapping[str, Any]) -> FilledForm:
         fields = self.schema.model_fields
         given: Values = {
             n: v for n in self.names if (v := entered(n, fields[n], held.get(n))) is not None
         }
         deciding = self.schema.model_construct(**given)
         hidden = {name for name in self.names if not deciding.applies(name)} | self.idle(given)
-        filled = Filled(self.command, hidden)
+        filled = FilledForm(self.command, hidden)
         catalog = None
         for name in sorted(
             given.keys() - hidden, key=lambda n: (n != "dataset_dir", self.names.index(n))
@@ -133,7 +133,7 @@ class Blank:
         datasets = (one for name in DATASETS for one in values.get(name, []))
         return any(is_entry(one, self.folders.datasets) for one in datasets)
 
-    def _check(self, filled: Filled) -> None:
+    def _check(self, filled: FilledForm) -> None:
         try:
             filled.options = parse_options(self.schema, filled.values)
         except StropError as error:
@@ -151,7 +151,7 @@ class Blank:
             except (StropError, OSError, ValueError) as error:
                 filled.problems.setdefault(name, str(error))
 
-    def _blamed(self, message: str, filled: Filled) -> str:
+    def _blamed(self, message: str, filled: FilledForm) -> str:
         """Of the options that a message names, the first. The stage is rarely the mistake."""
         named = [word for word in re.findall(r"\w+", message) if word in self.names]
         named = sorted((n for n in named if n not in filled.hidden), key=lambda n: n == "stage")

@@ -10,7 +10,7 @@ from strop.errors import StropError
 from strop.options.base import Options, option_groups
 from strop.ui import choices
 from strop.ui.fields import PICKED, marked, widget
-from strop.ui.filling import Blank, Filled, Values
+from strop.ui.filling import BlankForm, FilledForm, Values
 from strop.ui.folders import DATASETS
 from strop.ui.markup import notice, tag
 from strop.ui.widgets import LATEST_ONLY, QUIETLY, Place
@@ -38,7 +38,7 @@ class Form:
         rest = [
             n for _, names in option_groups(schema) for n in names if n not in (*first, *without)
         ]
-        self.blank = Blank(command, schema, place.folders, [*first, *rest], idle)
+        self.blank = BlankForm(command, schema, place.folders, [*first, *rest], idle)
         self._rest, self._hidden_at_first = rest, self.blank.filled({}).hidden
         self.widgets: dict[str, Any] = {}
         self._containers: dict[Any, list[str]] = {}
@@ -111,7 +111,7 @@ class Form:
     def new_folder(self) -> str:
         return self._folder_prefix + time.strftime("%Y%m%d-%H%M%S")
 
-    def use_folder(self, filled: Filled) -> dict[Any, Any]:
+    def use_folder(self, filled: FilledForm) -> dict[Any, Any]:
         """Gives a job its `output_dir`, and returns the update that offers the next one."""
         if not self._folder_prefix:
             return {}
@@ -119,10 +119,10 @@ class Form:
             filled.values["output_dir"] = str(self._place.folders.among_runs(self.new_folder()))
         return {self.widgets["output_dir"]: self.new_folder()}
 
-    def filled(self, held: Held) -> Filled:
+    def filled(self, held: Held) -> FilledForm:
         return self.blank.filled({name: held[one] for name, one in self.widgets.items()})
 
-    def on_submit(self, event: Any, act: Callable[[Filled], dict[Any, Any]], board: Any) -> Any:
+    def on_submit(self, event: Any, act: Callable[[FilledForm], dict[Any, Any]], board: Any) -> Any:
         """`act` gets a form without mistakes, and may update `board`."""
 
         def submit(held: Held) -> dict[Any, Any]:
@@ -138,7 +138,7 @@ class Form:
 
         return event(submit, self.inputs, [*self.outputs, board], **QUIETLY)
 
-    def marks(self, held: Held, filled: Filled, is_final: bool) -> dict[Any, Any]:
+    def marks(self, held: Held, filled: FilledForm, is_final: bool) -> dict[Any, Any]:
         """Shows what applies, and mistakes. An empty field is none until the form is submitted."""
         sent, updates = dict(held[self._sent]), dict[Any, Any]()
         for name, one in self.widgets.items():

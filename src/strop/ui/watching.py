@@ -21,7 +21,7 @@ LONGEST_SILENCE = 3600  # seconds, of a run on another machine
 
 
 @dataclass(frozen=True)
-class Watched:
+class WatchedRun:
     path: Path
     name: str
     last_job: Job | None
@@ -106,17 +106,17 @@ class Runs:
     def __init__(self, folders: Folders, jobs: Jobs) -> None:
         self._folders, self._jobs = folders, jobs
 
-    def all(self) -> list[Watched]:
+    def all(self) -> list[WatchedRun]:
         """The newest first. A job counts before it has made its folder, or if it never does."""
         jobs = self._last_jobs()
         paths = {*run_folders(self._folders)}
         paths |= {path for path, job in jobs.items() if job.state != "finished" or path.exists()}
-        runs = (Watched(path, self._folders.short_name(path), jobs.get(path)) for path in paths)
+        runs = (WatchedRun(path, self._folders.short_name(path), jobs.get(path)) for path in paths)
         return sorted(runs, key=lambda run: -run.started)
 
-    def named(self, name: str) -> Watched:
+    def named(self, name: str) -> WatchedRun:
         path = self._folders.among_runs(str(self._folders.runs / name))
-        return Watched(path, self._folders.short_name(path), self._last_jobs().get(path))
+        return WatchedRun(path, self._folders.short_name(path), self._last_jobs().get(path))
 
     def start(self, arguments: list[str], options: Record) -> None:
         name = self._folders.short_name(options["output_dir"])
@@ -127,7 +127,7 @@ class Runs:
         for job in earlier:
             job.forget()
 
-    def resume(self, run: Watched) -> None:
+    def resume(self, run: WatchedRun) -> None:
         """One that ended before it had options of its own starts again."""
         arguments = ["train", "--resume", "--output_dir", str(run.path)]
         if run.job and (run.is_unclaimed or not (run.path / CONFIG).exists()):

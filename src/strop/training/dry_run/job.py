@@ -10,7 +10,7 @@ from strop.model.hardware import choose_device
 from strop.options import TrainOptions
 from strop.ranks import ALONE, Ranks
 from strop.ranks.joining import take_gpu
-from strop.runs.folder import Onlooker
+from strop.runs.folder import NullWriter
 from strop.training import sizing
 from strop.training.assembly import Assembly
 from strop.training.dry_run.estimate import NO_SIGNAL, Estimate
@@ -22,8 +22,8 @@ from strop.training.sampling import samples_elsewhere, with_own_engine
 T = TypeVar("T")
 
 
-class _Alike(Ranks):
-    """Ranks that have not been started, and would all find what this process finds."""
+class _UnstartedRanks(Ranks):
+    """They would all find what this process finds."""
 
     def gather(self, value: T) -> list[T]:
         return [value] * self.size
@@ -35,11 +35,11 @@ def estimate_run(assembly: Assembly, folder: Path, resumes: bool) -> Estimate:
     local = 1 if options.ray_address else count
     if local > 1:
         take_gpu(0, local, options.device)
-    options = sizing.fit_to_ranks(options, assembly.source, _Alike(0, count, 0, local))
+    options = sizing.fit_to_ranks(options, assembly.source, _UnstartedRanks(0, count, 0, local))
     device, is_elsewhere = choose_device(options.device), samples_elsewhere(options)
     assembly.options = with_own_engine(options) if is_elsewhere else options
     say("Dry run: trying a little of the work. Nothing is saved.")
-    with Gauge(device) as gauge, explained(ALONE), assembly.loaded(Onlooker(folder)) as loop:
+    with Gauge(device) as gauge, explained(ALONE), assembly.loaded(NullWriter(folder)) as loop:
         if resumes:
             loop.resume()
         found = Rehearsal(loop, count)

@@ -19,7 +19,7 @@ from strop.training.dry_run.gauge import Gauge
 from strop.training.dry_run.sampling import SamplingTrial, at_full_length
 from strop.training.dry_run.training import TrainingTrial, computed_tokens
 from strop.training.loop import Loop
-from strop.training.stages import PolicyStage, Stage
+from strop.training.stages import OfflineStage, PolicyStage
 from strop.training.stages.policy import sampling_of
 from strop.training.validation import Best, Validation
 
@@ -156,7 +156,7 @@ class Rehearsal:
         started = time.perf_counter()
         Best().consider(0, few.run().metrics, self.options)
         answering, scoring = time.perf_counter() - started, 0.0
-        if isinstance(self.stage, Stage):  # once more, now warm and without the answers
+        if isinstance(self.stage, OfflineStage):  # once more, now warm and without the answers
             started = time.perf_counter()
             replace(few, extra=None).run()
             scoring = time.perf_counter() - started

@@ -60,7 +60,7 @@ class BaseStage(ABC):
         self.batches_read = facts["batches_read"]
 
 
-class Stage(BaseStage):
+class OfflineStage(BaseStage):
     """Its rows make a batch without sampling, so held-out rows have a loss too."""
 
     def next_batch(self) -> Batch:

@@ -11,10 +11,10 @@ from strop.data.dataset import Example
 from strop.data.sample import Sample, make_sample
 from strop.objectives.dpo import WITHOUT_REFERENCE, DpoObjective
 from strop.objectives.kto import KtoObjective
-from strop.training.stages.base import Batch, Stage, State, grouped
+from strop.training.stages.base import Batch, OfflineStage, State, grouped
 
 
-class _ReferenceStage(Stage):
+class _ReferenceStage(OfflineStage):
     headline = "accuracy"
 
     def __init__(self, *arguments: Any) -> None:

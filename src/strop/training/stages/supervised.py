@@ -4,16 +4,16 @@ from strop.data.dataset import Example
 from strop.data.sample import Sample, scored_sample
 from strop.objectives.scores import ClassObjective, RewardObjective
 from strop.objectives.sft import SftObjective
-from strop.training.stages.base import Batch, Stage
+from strop.training.stages.base import Batch, OfflineStage
 
 
-class SftStage(Stage):
+class SftStage(OfflineStage):
     def batch_of(self, examples: list[Example], held_out: bool = False) -> Batch:
         samples = [sample for example in examples for sample in example.samples]
         return Batch(samples, SftObjective(with_accuracy=held_out))
 
 
-class RewardStage(Stage):
+class RewardStage(OfflineStage):
     headline = "accuracy"
 
     def batch_of(self, examples: list[Example], held_out: bool = False) -> Batch:
@@ -26,7 +26,7 @@ class RewardStage(Stage):
         return Batch(samples, RewardObjective(self.options.center_rewards_coefficient))
 
 
-class ClassStage(Stage):
+class ClassStage(OfflineStage):
     headline = "accuracy"
 
     def batch_of(self, examples: list[Example], held_out: bool = False) -> Batch:

@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 
 from strop.ui.fields import SECRET
-from strop.ui.filling import Filled
+from strop.ui.filling import FilledForm
 from strop.ui.form import Form
 from strop.ui.jobs import Job
 from strop.ui.widgets import QUIETLY, Place, board
@@ -27,7 +27,7 @@ def launcher(
     form.add_command()
     form.connect()
 
-    def begin(filled: Filled) -> dict[Any, Any]:
+    def begin(filled: FilledForm) -> dict[Any, Any]:
         next_folder, values = form.use_folder(filled), filled.values
         title = f"{command} {place.folders.short_name(values['model'])}"
         arguments = [*filled.arguments, *switches]

@@ -17,7 +17,7 @@ from strop.options.schema import EngineOptions, ModelOptions
 from strop.options.stages import PolicyOptions, PreferenceOptions, RolloutOptions
 from strop.options.tuning import TuningOptions
 from strop.runs.folder import check_free
-from strop.ui.filling import Filled, Values
+from strop.ui.filling import FilledForm, Values
 from strop.ui.form import Form
 from strop.ui.markup import Html, button, escaped, notice, tag
 from strop.ui.tabs.runs import act_on_run
@@ -99,7 +99,7 @@ def build(place: Place) -> None:
         None, text, js=_SAVE
     )
 
-    def begin(filled: Filled) -> dict[Any, Any]:
+    def begin(filled: FilledForm) -> dict[Any, Any]:
         next_folder = form.use_folder(filled)
         if "overwrite_output_dir" not in filled.values:
             check_free(Path(filled.values["output_dir"]))
@@ -147,7 +147,7 @@ def _end_previews(place: Place) -> None:
     place.jobs.discard(*PREVIEWS)
 
 
-def _preview(place: Place, kind: str, filled: Filled) -> dict[Any, Any]:
+def _preview(place: Place, kind: str, filled: FilledForm) -> dict[Any, Any]:
     _end_previews(place)
     own = {name: value for name, value in filled.values.items() if name in DataOptions.model_fields}
     summary = [*replace(filled, command="data", values=own).arguments, "--summary"]

@@ -12,7 +12,7 @@ from strop.runs.series import read_series
 from strop.ui.folders import Folders
 from strop.ui.markup import Html, button, duration, figures, notice, number, table, tag
 from strop.ui.views.charts import COLOURS, READ
-from strop.ui.watching import Watched
+from strop.ui.watching import WatchedRun
 from strop.ui.words import t
 
 STATES = {
@@ -39,11 +39,11 @@ def log_box(text: str) -> Html:
     return tag("div.log", tag("pre", text.rstrip()))
 
 
-def run_list(runs: list[Watched], chosen: list[str]) -> Html:
+def run_list(runs: list[WatchedRun], chosen: list[str]) -> Html:
     if not runs:
         return notice(t("No runs yet. Start one under Train, or with `strop train`."))
 
-    def entry(run: Watched) -> Html:
+    def entry(run: WatchedRun) -> Html:
         place = chosen.index(run.name) if run.name in chosen else None
         style = f"compare.run-{place % COLOURS}" if place is not None else "compare"
         facts = run.config.get("stage", "sft"), _steps(run), clock(run.started)
@@ -62,7 +62,7 @@ def run_list(runs: list[Watched], chosen: list[str]) -> Html:
     return tag("ul.runs", map(entry, runs))
 
 
-def _figures(run: Watched) -> list[tuple[Html, str]]:
+def _figures(run: WatchedRun) -> list[tuple[Html, str]]:
     shown, total = [(t("Step"), _steps(run))], run.status.get("max_steps")
     with suppress(StropError):  # the charts say what is wrong
         series = read_series(run.path / METRICS, READ)
@@ -77,7 +77,7 @@ def _figures(run: Watched) -> list[tuple[Html, str]]:
     return shown
 
 
-def run_card(run: Watched, folders: Folders) -> Html:
+def run_card(run: WatchedRun, folders: Folders) -> Html:
     actions = [
         run.state in ("starting", "running") and button(t("Stop and save"), "stop", run.name),
         run.state in ("stopped", "failed") and button(t("Resume"), "resume", run.name),
@@ -100,7 +100,7 @@ def run_card(run: Watched, folders: Folders) -> Html:
     )
 
 
-def differences(runs: list[Watched], folders: Folders) -> Html:
+def differences(runs: list[WatchedRun], folders: Folders) -> Html:
     """The options in which they differ, or in which a single run differs from the defaults."""
 
     def text(value: object) -> str:
@@ -123,7 +123,7 @@ def differences(runs: list[Watched], folders: Folders) -> Html:
     return table([t("Option"), *heads], rows)
 
 
-def _steps(run: Watched) -> str:
+def _steps(run: WatchedRun) -> str:
     total = run.status.get("max_steps")
     return (
         f"{run.progress.step:,} / {total:,}" if isinstance(total, int) else f"{run.progress.step:,}"

@@ -1,6 +1,6 @@
 """A job's process: runs a command, and notes its exit code for whoever watches.
 
-Usage: python -m strop.ui.job FILE COMMAND...
+Usage: python -m strop.ui.job_process FILE COMMAND...
 """
 
 import sys
