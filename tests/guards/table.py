@@ -22,8 +22,8 @@ GUARDS = [
     Guard(
         "a chat prompt gets a second BOS",
         "data/renderer.py",
-        "self.pieces.encode([self.template.prompt(prepared, **variables)])[0].tolist()",
-        "self.tokenizer.encode(self.template.prompt(prepared, **variables))",
+        "self.pieces.encode([self.prompt_text(messages, tools, **variables)])[0].tolist()",
+        "self.tokenizer.encode(self.prompt_text(messages, tools, **variables))",
         "data/test_encoding.py::test_training_and_rollout_share_prompt_ids_with_one_bos",
     ),
     Guard(
@@ -510,8 +510,8 @@ GUARDS = [
     Guard(
         "the export clears its folder",
         "inference/export/publishing.py",
-        "folder.mkdir(parents=True, exist_ok=True)",
-        "shutil.rmtree(folder, ignore_errors=True); folder.mkdir(parents=True)",
+        "(folder / _DRAFT).mkdir(parents=True)",
+        "shutil.rmtree(folder); (folder / _DRAFT).mkdir(parents=True)",
         "inference/test_export.py::test_files_in_the_folder_survive",
     ),
     # Inference, serving and jobs
@@ -617,31 +617,8 @@ GUARDS = [
         "the server fetches an image",
         "server/prompts.py",
         'raise ApiError(400, "Only text is supported',
-        "_"
-        "_"
-        "i"
-        "m"
-        "p"
-        "o"
-        "r"
-        "t"
-        "_"
-        "_"
-        "("
-        '"'
-        "h"
-        "t"
-        "t"
-        "p"
-        "."
-        "c"
-        "l"
-        "i"
-        "e"
-        "n"
-        "t"
-        '"'
-        ').client.HTTPConnection(parts[-1]["image_url"]["url"].split("/")[2]).request("GET", '
+        '__import__("http.client")'
+        '.client.HTTPConnection(parts[-1]["image_url"]["url"].split("/")[2]).request("GET", '
         '"/"); raise ApiError(400, "Only text is supported',
         "server/test_serving.py::test_no_url_is_fetched",
     ),
