@@ -115,13 +115,8 @@ class Jobs:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=f"{kind}-", dir=self._folder))
-            command = [
-                sys.executable,
-                "-Pm",
-                "strop.ui.job_process",
-                str(folder / EXIT_CODE),
-                *arguments,
-            ]
+            program = sys.executable, "-Pm", "strop.ui.job_process"
+            command = [*program, str(folder / EXIT_CODE), *arguments]
             with (folder / OUTPUT).open("wb") as output, (folder / LOG).open("wb") as log:
                 process = subprocess.Popen(
                     command,

@@ -7,7 +7,7 @@ from strop.training.stages.ppo import PpoStage
 from strop.training.stages.preference import DpoStage, KtoStage
 from strop.training.stages.supervised import ClassStage, RewardStage, SftStage
 
-__all__ = ["STAGES", "BaseStage", "Batch", "PolicyStage", "OfflineStage", "State"]
+__all__ = ["STAGES", "BaseStage", "Batch", "OfflineStage", "PolicyStage", "State"]
 
 STAGES: dict[str, type[BaseStage]] = {
     "pt": SftStage,
