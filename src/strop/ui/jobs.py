@@ -115,7 +115,8 @@ class Jobs:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=f"{kind}-", dir=self._folder))
-            command = [sys.executable, "-Pm", "strop.ui.job", str(folder / EXIT_CODE), *arguments]
+            program = sys.executable, "-Pm", "strop.ui.job_process"
+            command = [*program, str(folder / EXIT_CODE), *arguments]
             with (folder / OUTPUT).open("wb") as output, (folder / LOG).open("wb") as log:
                 process = subprocess.Popen(
                     command,
@@ -143,6 +144,11 @@ class Jobs:
                 jobs.append(Job(**json.loads(path.read_bytes()) | {"folder": path.parent}))
         jobs = [job for job in jobs if is_here(job.process) or (job.folder / EXIT_CODE).exists()]
         return sorted(jobs, key=lambda job: -job.started)
+
+    def discard(self, *kinds: str) -> None:
+        for job in self.of_kind(*kinds):
+            job.kill()
+            job.forget()
 
     def named(self, name: str) -> Job | None:
         return next((job for job in self.of_kind("*") if job.folder.name == name), None)

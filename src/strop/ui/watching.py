@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from strop.errors import StropError
-from strop.runs.folder import CONFIG, MESSAGES, Progress, Record, Run
+from strop.runs.folder import CONFIG, MESSAGES, NewerFormatError, Progress, Record, Run, read_status
 from strop.runs.processes import is_alive, is_here
 from strop.ui.choices import run_folders
 from strop.ui.folders import Folders
@@ -21,20 +21,22 @@ LONGEST_SILENCE = 3600  # seconds, of a run on another machine
 
 
 @dataclass(frozen=True)
-class Watched:
+class WatchedRun:
     path: Path
     name: str
     last_job: Job | None
 
     @cached_property
     def progress(self) -> Progress:
-        return Progress.of(self.path)
+        return Progress.from_status(self.status)
 
     @cached_property
     def status(self) -> Record:
-        with suppress(OSError, ValueError):
-            return Run(self.path).status if self.progress.state else {}
-        return {}
+        try:
+            status = read_status(self.path)
+        except NewerFormatError as error:
+            return {"error": str(error)}
+        return status if Progress.from_status(status).state else {}
 
     @cached_property
     def config(self) -> Record:
@@ -104,17 +106,17 @@ class Runs:
     def __init__(self, folders: Folders, jobs: Jobs) -> None:
         self._folders, self._jobs = folders, jobs
 
-    def all(self) -> list[Watched]:
+    def all(self) -> list[WatchedRun]:
         """The newest first. A job counts before it has made its folder, or if it never does."""
         jobs = self._last_jobs()
         paths = {*run_folders(self._folders)}
         paths |= {path for path, job in jobs.items() if job.state != "finished" or path.exists()}
-        runs = (Watched(path, self._folders.short_name(path), jobs.get(path)) for path in paths)
+        runs = (WatchedRun(path, self._folders.short_name(path), jobs.get(path)) for path in paths)
         return sorted(runs, key=lambda run: -run.started)
 
-    def named(self, name: str) -> Watched:
+    def named(self, name: str) -> WatchedRun:
         path = self._folders.among_runs(str(self._folders.runs / name))
-        return Watched(path, self._folders.short_name(path), self._last_jobs().get(path))
+        return WatchedRun(path, self._folders.short_name(path), self._last_jobs().get(path))
 
     def start(self, arguments: list[str], options: Record) -> None:
         name = self._folders.short_name(options["output_dir"])
@@ -125,7 +127,7 @@ class Runs:
         for job in earlier:
             job.forget()
 
-    def resume(self, run: Watched) -> None:
+    def resume(self, run: WatchedRun) -> None:
         """One that ended before it had options of its own starts again."""
         arguments = ["train", "--resume", "--output_dir", str(run.path)]
         if run.job and (run.is_unclaimed or not (run.path / CONFIG).exists()):

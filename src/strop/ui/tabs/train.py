@@ -8,8 +8,8 @@ import gradio as gr
 from strop.errors import StropError
 from strop.options import DataOptions, TrainOptions
 from strop.options.base import Options
+from strop.options.config_file import read_config
 from strop.options.engines import LmdeployOptions, SglangOptions
-from strop.options.parsing import read_config
 from strop.options.rewards import RewardOptions
 from strop.options.sampling import RL
 from strop.options.scaling import SamplerOptions
@@ -17,7 +17,7 @@ from strop.options.schema import EngineOptions, ModelOptions
 from strop.options.stages import PolicyOptions, PreferenceOptions, RolloutOptions
 from strop.options.tuning import TuningOptions
 from strop.runs.folder import check_free
-from strop.ui.filling import Filled, Values
+from strop.ui.filling import FilledForm, Values
 from strop.ui.form import Form
 from strop.ui.markup import Html, button, escaped, notice, tag
 from strop.ui.tabs.runs import act_on_run
@@ -99,7 +99,7 @@ def build(place: Place) -> None:
         None, text, js=_SAVE
     )
 
-    def begin(filled: Filled) -> dict[Any, Any]:
+    def begin(filled: FilledForm) -> dict[Any, Any]:
         next_folder = form.use_folder(filled)
         if "overwrite_output_dir" not in filled.values:
             check_free(Path(filled.values["output_dir"]))
@@ -144,12 +144,10 @@ def _load(form: Form, notes: Any, upload: str) -> dict[Any, Any]:
 
 def _end_previews(place: Place) -> None:
     """What follows sizes itself by the memory that is free."""
-    for job in place.jobs.of_kind(*PREVIEWS):
-        job.kill()
-        job.forget()
+    place.jobs.discard(*PREVIEWS)
 
 
-def _preview(place: Place, kind: str, filled: Filled) -> dict[Any, Any]:
+def _preview(place: Place, kind: str, filled: FilledForm) -> dict[Any, Any]:
     _end_previews(place)
     own = {name: value for name, value in filled.values.items() if name in DataOptions.model_fields}
     summary = [*replace(filled, command="data", values=own).arguments, "--summary"]
