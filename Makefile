@@ -13,7 +13,7 @@ FETCH := micromamba create --yes --quiet --override-channels --channel conda-for
 GPU_TESTS := tests/cuda tests/kernels/test_ops.py tests/model/test_parity.py \
 	tests/engine/test_generation.py tests/training/test_memory.py
 
-.PHONY: demo test test-slow test-triton test-guards gpu programs engines lint benchmark
+.PHONY: demo test test-slow test-triton test-guards gpu programs engines reference lint benchmark
 
 demo: .venv/installed
 	.venv/bin/strop train examples/sums/grpo.yaml
@@ -46,6 +46,9 @@ engines: .venv/installed
 	.venv/bin/python benchmarks/environments.py
 	$(WITH_NUMA) .venv/bin/python -c "import ctypes; ctypes.CDLL('libnuma.so.1')" 2>/dev/null \
 		|| $(FETCH) "$(PROGRAMS)/numa" libnuma
+
+reference: .venv/installed
+	.venv/bin/python scripts/reference.py
 
 lint: .venv/installed
 	.venv/bin/ruff check .

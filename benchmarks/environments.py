@@ -18,7 +18,9 @@ ENVIRONMENT_OF = {
     "vllm": "vllm",
     "trl-vllm": "vllm",
     "swift": "swift",
+    "trl-old": "swift",  # whose TRL still has PPO
 }
+IN_STROPS_ENVIRONMENT = "strop", "strop-int8", "llama_cpp"
 PACKAGES = {"trl": ["trl", "peft"], "vllm": ["trl", "peft"], "swift": ["ms-swift"]}
 # These need a GPU, so the tests only read them.
 SOURCES = {"sglang": "1.0.1", "lmdeploy": "0.18.0"}
@@ -30,6 +32,8 @@ QUIET = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    # Or bitsandbytes, which PEFT imports, would look for a kernel on the hub.
+    "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
     "MASTER_ADDR": "127.0.0.1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -53,7 +57,7 @@ def fastest_peer_dtype() -> str:
 
 
 def python_for(contestant: str) -> Path:
-    if contestant == "strop":
+    if contestant in IN_STROPS_ENVIRONMENT:
         return Path(sys.executable)
     name = ENVIRONMENT_OF[contestant]
     python, ready = ROOT / name / "bin/python", ROOT / name / "ready"
@@ -84,7 +88,7 @@ def require_tcmalloc() -> None:
 
 def variables_for(contestant: str) -> dict[str, str]:
     variables = os.environ | QUIET
-    if contestant == "strop":
+    if contestant in IN_STROPS_ENVIRONMENT:
         return variables
     folder = ROOT / ENVIRONMENT_OF[contestant]
     preloaded = [find_library("tcmalloc_minimal")]
@@ -97,7 +101,12 @@ def variables_for(contestant: str) -> dict[str, str]:
 
 
 def versions(contestant: str) -> str:
-    if contestant == "strop":
+    if contestant == "llama_cpp":
+        said = subprocess.check_output(
+            ["llama-cli", "--version"], stderr=subprocess.STDOUT, text=True
+        )
+        return next(line for line in said.splitlines() if line.startswith("version"))
+    if contestant in IN_STROPS_ENVIRONMENT:
         return ", ".join(f"{name} {version(name)}" for name in SHOWN_PACKAGES[:2])
     path = _site_packages(python_for(contestant))
     found = ((name, next(distributions(name=name, path=path), None)) for name in SHOWN_PACKAGES)

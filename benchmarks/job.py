@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ class Job:
     data: str
     dtype: str
     scratch: str
+    started: float = 0.0  # when its process was
     steps: int | None = None  # that are timed, if not the workload's own
     dry_run: bool = False  # Strop then writes its estimate to `estimate.json`
 
@@ -50,6 +52,11 @@ class Job:
     @property
     def labelled_rows(self) -> list[dict[str, object]]:
         return [row | {"label": i % 2 == 0} for i, row in enumerate(self.prompt_completion_rows)]
+
+    def note_first_result(self) -> None:
+        """The first token is there, or the first step is done."""
+        if not (path := Path(self.scratch, "first")).exists():
+            path.write_text(str(time.time()))
 
     def chat_file(self) -> str:
         write_chats(self.workload, Path(self.data), path := Path(self.scratch, "chats.jsonl"))

@@ -16,6 +16,7 @@ import psutil
 
 from environments import (
     ENVIRONMENT_OF,
+    IN_STROPS_ENVIRONMENT,
     common_parser,
     python_for,
     require_tcmalloc,
@@ -23,6 +24,7 @@ from environments import (
     versions,
 )
 from job import Job
+from models import model_for
 from workloads import COMPILE, WORKLOADS
 
 HERE = Path(__file__).parent
@@ -33,6 +35,7 @@ class Result:
     tokens: int
     seconds: float
     peak_bytes: int
+    first_seconds: float | None = None  # from the command to its first token or step
 
     @property
     def speed(self) -> float:
@@ -49,8 +52,8 @@ def main() -> int:
     for contestant in dict.fromkeys(name for names in chosen.values() for name in names):
         print(f"- {contestant}: {versions(contestant)}")
     measure("strop", COMPILE, arguments)
-    print("\n| Workload | Tool | Tokens | Seconds | Tokens/s | Peak GB | Strop's speed ratio |")
-    print("|---|---|--:|--:|--:|--:|--:|", flush=True)
+    print("\n| Workload | Tool | Tokens | Seconds | Tokens/s | Peak GB | First, s | Ratio |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|", flush=True)
     failures = 0
     for workload, contestants in chosen.items():
         results: dict[str, Result | None] = {}
@@ -66,9 +69,8 @@ def parse_arguments() -> argparse.Namespace:
     names = [name for name in WORKLOADS if name != COMPILE]
     parser = common_parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument(
-        "--peers", nargs="*", choices=list(ENVIRONMENT_OF), default=list(ENVIRONMENT_OF)
-    )
+    peers = [*ENVIRONMENT_OF, *IN_STROPS_ENVIRONMENT[1:]]
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     return parser.parse_args()
 
 
@@ -76,10 +78,12 @@ def measure(
     contestant: str, workload: str, arguments: argparse.Namespace, **settings: Any
 ) -> Result | None:
     """`settings` are further fields of the Job."""
-    dtype = arguments.dtype if contestant == "strop" else arguments.peer_dtype
+    work = WORKLOADS[workload]
+    dtype = work.dtype or (arguments.dtype if "strop" in contestant else arguments.peer_dtype)
+    model = model_for(work.model or arguments.model, contestant, work.kind)
     with tempfile.TemporaryDirectory() as scratch:
         data = str(arguments.data.resolve())
-        job = Job(contestant, workload, arguments.model, data, dtype, scratch, **settings)
+        job = Job(contestant, workload, model, data, dtype, scratch, time.time(), **settings)
         command = [python_for(contestant), HERE / "job.py", json.dumps(asdict(job))]
         log, result = Path(scratch, "log"), Path(scratch, "result.json")
         with log.open("w") as output:
@@ -94,7 +98,9 @@ def measure(
         if job.dry_run:
             found = json.loads(Path(scratch, "estimate.json").read_text())
             return Result(found["tokens"], found["seconds"], found["peak_bytes"])
-        return Result(**json.loads(result.read_text()), peak_bytes=peak)
+        first = Path(scratch, "first")
+        delay = float(first.read_text()) - job.started if first.exists() else None
+        return Result(**json.loads(result.read_text()), peak_bytes=peak, first_seconds=delay)
 
 
 def wait_for_peak_memory(pid: int) -> int:
@@ -110,11 +116,12 @@ def wait_for_peak_memory(pid: int) -> int:
 
 def describe(result: Result | None, strop: Result | None) -> str:
     if result is None:
-        return "failed | | | |"
+        return "failed | | | | |"
     ratio = f"{strop.speed / result.speed:.2f}x" if strop and strop is not result else ""
+    first = f"{result.first_seconds:.1f}" if result.first_seconds else ""
     return (
         f"{result.tokens:,} | {result.seconds:.1f} | {result.speed:,.1f} | "
-        f"{result.peak_bytes / 1e9:.2f} | {ratio}"
+        f"{result.peak_bytes / 1e9:.2f} | {first} | {ratio}"
     )
 
 

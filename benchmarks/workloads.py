@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
@@ -14,6 +14,8 @@ LORA_ALPHA = 32
 LEARNING_RATE = 1e-5
 # Rows per forward pass for the peers. More of them pad more, and are slower on a CPU.
 PEER_MICRO_BATCH = int(os.environ.get("PEER_MICRO_BATCH", "2"))
+PREFIX_TOKENS = 16
+LARGER, GPT2 = "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"
 COMPILE = "compile"  # not timed: it fills Strop's cache of compiled kernels
 
 Messages = list[dict[str, str]]
@@ -29,17 +31,30 @@ class Workload:
     worked_examples: int = 0
     warmup_steps: int = 0
     timed_steps: int = 1
+    model: str | None = None  # instead of the one that the command names
+    dtype: str | None = None  # likewise, for all tools
+    tuner: str = "lora"
+    answers_joined: int = 1
+    ignores_eos: bool = False
 
     @property
     def steps(self) -> int:
         return self.warmup_steps + self.timed_steps
 
 
+_ROLLOUT = Workload("generate", ("strop-int8", "vllm"))
+_SFT = Workload("sft", ("trl",), rows=8, warmup_steps=1)
 WORKLOADS = {
-    COMPILE: Workload("grpo", (), rows=1, max_new_tokens=4),
-    "rollout": Workload("generate", ("vllm", "transformers")),
-    "rollout-few-shot": Workload("generate", ("vllm",), worked_examples=4),
-    "single": Workload("generate", ("vllm", "transformers"), rows=1, samples=1),
+    COMPILE: Workload("compile", (), rows=1, max_new_tokens=4),
+    "rollout": _ROLLOUT,
+    "rollout-few-shot": replace(_ROLLOUT, worked_examples=4),
+    "single": Workload(
+        "generate",
+        ("strop-int8", "vllm", "transformers", "llama_cpp"),
+        rows=1,
+        samples=1,
+        ignores_eos=True,
+    ),
     "sft": Workload("sft", ("trl", "swift"), rows=16, warmup_steps=1, timed_steps=3),
     "dpo": Workload("dpo", ("trl",), warmup_steps=1, timed_steps=2),
     "rm": Workload("rm", ("trl",), warmup_steps=1, timed_steps=2),
@@ -49,6 +64,19 @@ WORKLOADS = {
     "prepare-million": Workload("prepare", (), rows=1_000_000),
     "grpo": Workload("grpo", ("trl", "trl-vllm")),
     "grpo-few-shot": Workload("grpo", ("trl",), max_new_tokens=128, worked_examples=4),
+    "rollout-short": Workload("generate", ("vllm",), rows=32, max_new_tokens=16),
+    "rollout-360m": Workload("generate", ("vllm",), max_new_tokens=64, model=LARGER),
+    "rollout-gpt2": Workload("generate", ("vllm",), max_new_tokens=64, model=GPT2),
+    "rollout-fp32": Workload("generate", ("vllm",), max_new_tokens=64, dtype="float32"),
+    "sft-360m": replace(_SFT, model=LARGER),
+    "sft-gpt2": replace(_SFT, model=GPT2),
+    "sft-fp32": replace(_SFT, dtype="float32"),
+    "sft-full": replace(_SFT, tuner="full"),
+    "sft-prefix": replace(_SFT, tuner="prefix"),
+    "sft-long": replace(_SFT, rows=1, answers_joined=31),
+    "grpo-short": Workload("grpo", ("trl",), max_new_tokens=16),
+    "ppo": Workload("ppo", ("trl-old",), samples=1, rows=32, max_new_tokens=64),
+    "export": Workload("export", ("transformers",)),
 }
 
 
@@ -58,7 +86,11 @@ def conversations(workload: Workload, data: Path) -> list[Messages]:
     opening = [{"role": "system", "content": SYSTEM}]
     for row in rows[len(rows) - workload.worked_examples :]:
         opening += _exchange(row)
-    return [opening + _exchange(row) for row in rows[: workload.rows * workload.steps]]
+    answers, count = [row["answer"] for row in rows], workload.answers_joined
+    return [
+        opening + _exchange(row | {"answer": "\n".join(answers[at * count : (at + 1) * count])})
+        for at, row in enumerate(rows[: workload.rows * workload.steps])
+    ]
 
 
 def write_chats(workload: Workload, data: Path, path: Path) -> None:

@@ -1,25 +1,44 @@
 import json
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import strop
 from job import Job
 from strop.training import Estimate
-from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, reward_by_position
+from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, PREFIX_TOKENS, reward_by_position
 
 
 def generate(job: Job) -> tuple[int, float]:
-    engine = strop.load(job.model, dtype=job.dtype, device="cpu")
+    int8 = job.contestant == "strop-int8"
+    engine = strop.load(job.model, dtype=job.dtype, device="cpu", int8_weights=int8)
+    engine.generate(["Hello"], max_new_tokens=1)
+    job.note_first_result()
     engine.generate(["Warm up."], n=job.workload.samples, max_new_tokens=8)
     engine.update_weights()  # empties the prefix cache
     start = time.perf_counter()
     groups = engine.generate(
-        job.prompts, n=job.workload.samples, max_new_tokens=job.workload.max_new_tokens, seed=0
+        job.prompts,
+        n=job.workload.samples,
+        max_new_tokens=job.workload.max_new_tokens,
+        ignore_eos=job.workload.ignores_eos,
+        seed=0,
     )
     seconds = time.perf_counter() - start
     return sum(len(sample.token_ids) for group in groups for sample in group), seconds
+
+
+def compile(job: Job) -> tuple[int, float]:
+    for dtype in "float32", job.dtype:
+        grpo(replace(job, dtype=dtype))
+        generate(replace(job, dtype=dtype))
+    return generate(replace(job, contestant="strop-int8"))
+
+
+def export(job: Job) -> tuple[int, float]:
+    strop.export(model=job.model, output_dir=f"{job.scratch}/merged")
+    return 1, time.time() - job.started
 
 
 def prepare(job: Job) -> tuple[int, float]:
@@ -51,10 +70,15 @@ def kto(job: Job) -> tuple[int, float]:
     return job.timed_sft_tokens(), _train(job, stage="kto", dataset=job.labelled_rows)[1]
 
 
-def grpo(job: Job) -> tuple[int, float]:
+def ppo(job: Job) -> tuple[int, float]:
+    return grpo(job, stage="ppo")
+
+
+def grpo(job: Job, stage: str = "grpo") -> tuple[int, float]:
     return _train(
         job,
-        stage="grpo",
+        stage=stage,
+        num_iterations=1,
         dataset=[{"prompt": prompt} for prompt in job.prompts],
         reward_funcs=reward_by_position,
         num_generations=job.workload.samples,
@@ -63,6 +87,13 @@ def grpo(job: Job) -> tuple[int, float]:
 
 
 def _train(job: Job, **options: Any) -> tuple[int, float]:
+    from strop.training.display import Display
+
+    Display.show_step = lambda *_: job.note_first_result()
+    tuning = {
+        "lora": {"lora_rank": LORA_RANK, "lora_alpha": LORA_ALPHA},
+        "prefix": {"num_virtual_tokens": PREFIX_TOKENS},
+    }
     run = strop.train(
         model=job.model,
         dtype=job.dtype,
@@ -71,8 +102,10 @@ def _train(job: Job, **options: Any) -> tuple[int, float]:
         batch_size=job.workload.rows,
         max_steps=job.workload.steps,
         shuffle=False,
-        lora_rank=LORA_RANK,
-        lora_alpha=LORA_ALPHA,
+        overwrite_output_dir=True,
+        max_length=None if job.workload.answers_joined == 1 else 8192,
+        tuner_type=job.workload.tuner,
+        **tuning.get(job.workload.tuner, {}),
         learning_rate=LEARNING_RATE,
         dry_run=job.dry_run,
         **options,

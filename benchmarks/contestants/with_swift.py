@@ -11,7 +11,7 @@ from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, PEER_MICRO_BATCH
 
 
 def sft(job: Job) -> tuple[int, float]:
-    timer = StepTimer()
+    timer = StepTimer(job)
     callbacks_map["step_timer"] = lambda *_, **__: timer
     data = Path(job.scratch, "rows.jsonl")
     data.write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in job.conversations))

@@ -3,29 +3,26 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import trl
 from datasets import Dataset, load_dataset
-from peft import LoraConfig
+from peft import LoraConfig, PrefixTuningConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import (
-    DPOConfig,
-    DPOTrainer,
-    GRPOConfig,
-    GRPOTrainer,
-    KTOConfig,
-    KTOTrainer,
-    RewardConfig,
-    RewardTrainer,
-    SFTConfig,
-    SFTTrainer,
-)
 
 from contestants.step_timer import StepTimer
 from job import Job
-from workloads import LEARNING_RATE, LORA_ALPHA, LORA_RANK, PEER_MICRO_BATCH, reward_by_position
+from workloads import (
+    LEARNING_RATE,
+    LORA_ALPHA,
+    LORA_RANK,
+    PEER_MICRO_BATCH,
+    PREFIX_TOKENS,
+    reward_by_position,
+)
 
 LORA = LoraConfig(
     r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
 )
+PREFIX = PrefixTuningConfig(num_virtual_tokens=PREFIX_TOKENS, task_type="CAUSAL_LM")
 PAIRS_PER_PASS = max(1, PEER_MICRO_BATCH // 2)
 
 
@@ -54,55 +51,60 @@ def prepare(job: Job) -> tuple[int, float]:
     tokenizer, path = AutoTokenizer.from_pretrained(job.model), job.chat_file()
     cores = len(os.sched_getaffinity(0))
     settings = {"use_cpu": True, "bf16": False, "report_to": "none", "max_length": None}
-    config = SFTConfig(job.scratch, dataset_num_proc=cores, **settings)
+    config = trl.SFTConfig(job.scratch, dataset_num_proc=cores, **settings)
     start = time.perf_counter()
     rows = load_dataset("json", data_files=path, split="train", cache_dir=job.scratch)
-    trainer = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
+    trainer = trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
     seconds = time.perf_counter() - start
     chunks = trainer.train_dataset.data["input_ids"].chunks
     return sum(len(chunk.flatten()) for chunk in chunks), seconds
 
 
 def sft(job: Job) -> tuple[int, float]:
-    settings = common_settings(job, job.workload.rows)
-    config = SFTConfig(**settings, train_sampling_strategy="sequential")
-    return job.timed_sft_tokens(), _seconds(job, SFTTrainer, config, job.prompt_completion_rows)
+    settings = common_settings(job, job.workload.rows, min(PEER_MICRO_BATCH, job.workload.rows))
+    if job.workload.tuner == "full":  # in bf16 alone, small updates would round away
+        settings["model_init_kwargs"] = {"dtype": "float32"}
+    config = trl.SFTConfig(**settings, train_sampling_strategy="sequential", max_length=None)
+    tuning = {"lora": LORA, "prefix": PREFIX, "full": None}[job.workload.tuner]
+    return job.timed_sft_tokens(), _seconds(
+        job, trl.SFTTrainer, config, job.prompt_completion_rows, tuning
+    )
 
 
 def dpo(job: Job) -> tuple[int, float]:
     settings = common_settings(job, job.workload.rows, PAIRS_PER_PASS)
-    config = DPOConfig(**settings, train_sampling_strategy="sequential")
-    return job.timed_pair_tokens(), _seconds(job, DPOTrainer, config, job.pair_rows)
+    config = trl.DPOConfig(**settings, train_sampling_strategy="sequential")
+    return job.timed_pair_tokens(), _seconds(job, trl.DPOTrainer, config, job.pair_rows)
 
 
 def rm(job: Job) -> tuple[int, float]:
     settings = common_settings(job, job.workload.rows, PAIRS_PER_PASS)
-    config = RewardConfig(**settings, train_sampling_strategy="sequential")
+    config = trl.RewardConfig(**settings, train_sampling_strategy="sequential")
     lora = replace(LORA, task_type="SEQ_CLS")
-    return job.timed_pair_tokens(), _seconds(job, RewardTrainer, config, job.pair_rows, lora)
+    return job.timed_pair_tokens(), _seconds(job, trl.RewardTrainer, config, job.pair_rows, lora)
 
 
 def kto(job: Job) -> tuple[int, float]:
     # Its baseline swaps answers within a micro-batch, so that needs two rows.
     settings = common_settings(job, job.workload.rows, max(2, PEER_MICRO_BATCH))
-    config = KTOConfig(**settings, train_sampling_strategy="sequential")
+    config = trl.KTOConfig(**settings, train_sampling_strategy="sequential")
     # It always shuffles. Undo that beforehand, so that the timed steps get the counted rows.
     rows = job.labelled_rows
     order = Dataset.from_dict({"place": range(len(rows))}).shuffle(seed=config.seed)["place"]
     placed = [row for _, row in sorted(zip(order, rows, strict=True))]
-    return job.timed_sft_tokens(), _seconds(job, KTOTrainer, config, placed)
+    return job.timed_sft_tokens(), _seconds(job, trl.KTOTrainer, config, placed)
 
 
 def grpo(job: Job) -> tuple[int, float]:
-    timer = StepTimer()
+    timer = StepTimer(job)
     workload = job.workload
     settings = common_settings(job, workload.rows * workload.samples)
     if job.contestant == "trl-vllm":
         settings |= {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048}
-    trainer = GRPOTrainer(
+    trainer = trl.GRPOTrainer(
         job.model,
         reward_funcs=reward_by_position,
-        args=GRPOConfig(
+        args=trl.GRPOConfig(
             **settings,
             num_generations=workload.samples,
             max_completion_length=workload.max_new_tokens,
@@ -117,12 +119,42 @@ def grpo(job: Job) -> tuple[int, float]:
     return trainer.state.num_input_tokens_seen, sum(timer.seconds)
 
 
-def _seconds(
-    job: Job, trainer: type, config: Any, rows: list[Any], lora: LoraConfig = LORA
-) -> float:
+def ppo(job: Job) -> tuple[int, float]:
+    """Its rewards must come from a model, so that is a tiny one. Completions count as full."""
+    from peft import get_peft_model
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    work, tokenizer = job.workload, AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    settings = common_settings(job, work.rows)
+    loading = settings.pop("model_init_kwargs")
+    tiny = AutoConfig.from_pretrained(job.model, num_hidden_layers=1, num_labels=1)
+    critic = AutoModelForSequenceClassification.from_pretrained(job.model, num_labels=1, **loading)
+    get_peft_model(critic, replace(LORA, task_type=None))
+    critic.score.requires_grad_()
+    prompts = tokenizer.apply_chat_template(job.prompts, add_generation_prompt=True)["input_ids"]
+    sizes = {"total_episodes": work.rows, "local_rollout_forward_batch_size": work.rows}
+    sizes |= {"response_length": work.max_new_tokens, "num_sample_generations": 0}
+    trainer = PPOTrainer(
+        PPOConfig(**settings, **sizes, num_ppo_epochs=1, temperature=1.0, stop_token="eos"),
+        tokenizer,
+        AutoModelForCausalLM.from_pretrained(job.model, **loading),
+        ref_model=None,
+        reward_model=AutoModelForSequenceClassification.from_config(tiny, **loading),
+        train_dataset=Dataset.from_dict({"input_ids": prompts}),
+        value_model=critic,
+        peft_config=LORA,
+    )
+    start = time.perf_counter()
+    trainer.train()
+    job.note_first_result()
+    return sum(map(len, prompts)) + work.rows * work.max_new_tokens, time.perf_counter() - start
+
+
+def _seconds(job: Job, trainer: type, config: Any, rows: list[Any], tuning: Any = LORA) -> float:
     """Of the timed steps. Nothing is precomputed, so they include any reference pass."""
-    timer, dataset = StepTimer(), Dataset.from_list(rows)
+    timer, dataset = StepTimer(job), Dataset.from_list(rows)
     trainer(
-        job.model, args=config, train_dataset=dataset, peft_config=lora, callbacks=[timer]
+        job.model, args=config, train_dataset=dataset, peft_config=tuning, callbacks=[timer]
     ).train()
     return sum(timer.seconds[job.workload.warmup_steps :])

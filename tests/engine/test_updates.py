@@ -164,18 +164,19 @@ def test_shared_weights_are_neither_updated_nor_dropped(llama, tmp_path):
         assert answer(engine) == expected
 
 
-def joined_bytes(engine):
-    return engine.model.decoder.layers[0].qkv.joined.untyped_storage().nbytes()
+def weight_bytes(engine):
+    """In bf16 they are the engine's own, and not those of a mapped file."""
+    return engine.model.decoder.layers[0].qkv.weights[0].untyped_storage().nbytes()
 
 
 def test_level_1_keeps_the_weights(llama, monkeypatch):
-    engine = strop.load(llama, dtype="float32")
+    engine = strop.load(llama, dtype="bfloat16")
     engine.load_weights(step(trainable_model(llama, tuner_type="full")).weight_update())
     expected = answer(engine)
     # The CPU stands in for a device.
     monkeypatch.setattr(LocalEngine, "_weights_on_device", lambda e: e.model.network.parameters())
     engine.sleep(1)
-    assert (engine.cache_use(), joined_bytes(engine)) == ((0, 0), 0)
+    assert (engine.cache_use(), weight_bytes(engine)) == ((0, 0), 0)
     assert not engine.model.decoder.layers[0].qkv._bases
     with pytest.raises(StropError, match="asleep"):
         answer(engine)
@@ -185,10 +186,10 @@ def test_level_1_keeps_the_weights(llama, monkeypatch):
 
 @pytest.mark.parametrize("tuner", ["full", pytest.param("lora", marks=slow)])
 def test_level_2_drops_the_weights(llama, tuner):
-    engine, model = strop.load(llama, dtype="float32"), trainable_model(llama, tuner_type=tuner)
+    engine, model = strop.load(llama, dtype="bfloat16"), trainable_model(llama, tuner_type=tuner)
     base = answer(engine)
     engine.sleep(2)
-    assert joined_bytes(engine) == 0
+    assert weight_bytes(engine) == 0
     engine.wake()
     assert answer(engine) == base
 

@@ -339,15 +339,15 @@ GUARDS = [
     Guard(
         "the prefix cache outlives an update",
         "engine/builtin.py",
-        "self.scheduler.restart(self.scheduler.pool.capacity)",
-        "pass",
+        "self._restart(self.scheduler.pool.capacity)",
+        "self.runner.replays.doubt()",
         "engine/test_generation.py::test_an_updated_engine_equals_a_fresh_one",
     ),
     Guard(
         "merging wears frozen weights down",
         "engine/builtin.py",
-        "self.runner.forget_replays()",
-        "self.runner.forget_replays(); self.model.adapter.merge_adapter(); "
+        "runner.replays.doubt()",
+        "runner.replays.doubt(); self.model.adapter.merge_adapter(); "
         "self.model.adapter.unmerge_adapter()",
         "training/test_grpo.py::test_frozen_weights_are_never_written",
     ),
@@ -368,7 +368,7 @@ GUARDS = [
     Guard(
         "the trainer ignores top-k and top-p",
         "model/head.py",
-        "keep_likeliest(logits, kept, token_ids)",
+        "keep_likeliest(logits, targets.kept, token_ids)",
         "logits",
         "training/test_grpo.py::test_sampler_and_trainer_agree_after_each_update",
     ),

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from transformers import AutoConfig, AutoModelForImageTextToText
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import strop
 from model.checks import (
@@ -156,3 +157,16 @@ def test_longrope_samples_share_a_micro_batch_but_not_their_angles(tiny):
 def test_a_prefix_needs_keys_and_values_of_one_size(write):
     with pytest.raises(strop.StropError, match="of one size"):
         load(write("deepseek_v3"), tuner_type="prefix")
+
+
+def test_logits_far_from_zero_keep_their_path_and_their_precision(tiny, tmp_path):
+    """As GPT-2's are. At -100, bf16 has steps of 0.5."""
+    network = AutoModelForCausalLM.from_pretrained(tiny("gpt2"))
+    last_norm, embeddings = network.transformer.ln_f, network.lm_head.weight.data
+    last_norm.weight.data[0], last_norm.bias.data[0], embeddings[:, 0] = 0, 256, -0.5
+    network.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    exact, rounded = (load(tmp_path, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    assert rounded.decoder.name == "attention"
+    if rounded.head.project.widened(torch.zeros(1).bfloat16()).dtype is torch.float32:
+        assert abs(logprobs(rounded) - logprobs(exact)).mean() < 0.05

@@ -50,5 +50,5 @@ def test_what_quantization_needs(llama, monkeypatch):
     with pytest.raises(ValueError, match="needs tuner_type lora or prefix"):
         train_options(llama, quantization_bit=4, tuner_type="full")
     monkeypatch.setattr("strop.model.quantization.find_spec", lambda name: None)
-    with pytest.raises(strop.StropError, match=r"pip install 'strop\[qlora\]'"):
+    with pytest.raises(strop.StropError, match=r"pip install '\.\[qlora\]'"):
         load(llama, quantization_bit=4)

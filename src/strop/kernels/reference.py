@@ -28,8 +28,8 @@ class Matrix:
         self.weight, self.dtype = weight, weight.dtype
 
     @property
-    def factor_dtype(self) -> torch.dtype:
-        """Factors that are given in it are not copied, unless they have to be packed."""
+    def finest_dtype(self) -> torch.dtype:
+        """That its inputs and an adapter's factors may have. A result has its input's dtype."""
         return self.dtype
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -15,8 +15,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, GradientCheckpointingLayer
 
 from strop.errors import StropError
+from strop.kernels import Kernels
 from strop.kernels.layouts import Attention
 from strop.model.attention import Attend, window_of
+from strop.model.plugging import plug_projections
+from strop.model.projection import WeightVersion
 from strop.stream import Stream, build_stream
 
 
@@ -60,14 +63,15 @@ class _ModuleDecoder:
 
 
 class AttentionDecoder(_ModuleDecoder):
-    """The model's own layers, with Strop's attention plugged in."""
+    """The model's own layers, with Strop's attention and products plugged in."""
 
     name, uses_attend = "attention", True
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, kernels: Kernels, version: WeightVersion) -> None:
         super().__init__(network)
         require_plain_attention(network.config.get_text_config())
         network.set_attn_implementation("strop")
+        plug_projections(network, kernels, version)
 
     def __call__(
         self, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Attend

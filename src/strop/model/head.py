@@ -86,7 +86,7 @@ class Head:
         self.trainable |= bool(self.token_rows and self.token_rows.rows.requires_grad)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.project(hidden).float()
+        logits = self._products(hidden).float()
         if self.token_rows:
             logits = replace_logits(logits, hidden, self.token_rows)
         if self.scale != 1:
@@ -112,13 +112,18 @@ class Head:
                 chunks.append(logprobs.detach() + ((part - part.detach()).float() * slope).sum(-1))
         return torch.cat(chunks)
 
+    def _products(self, hidden: Tensor) -> Tensor:
+        """GPT-2's logits are near -100, where bf16 has steps of 0.5."""
+        is_own = isinstance(self.project, Projection)
+        return self.project(self.project.widened(hidden) if is_own else hidden)  # type: ignore[attr-defined]
+
     def _logprobs(
         self, hidden: Tensor, targets: Targets, stop_ids: list[int], only_summed: bool = False
     ) -> Tensor:
         token_ids = to_device(targets.token_ids, hidden.device)
         is_plain = not (self.token_rows or self.softcap or any(targets.histories))
         if is_plain and self.scale == 1 and hidden.dtype is torch.bfloat16:
-            logits = self.project(hidden)  # the kernel widens them; fp16's gradients would vanish
+            logits = self._products(hidden)  # the kernel widens them; fp16's gradients would vanish
         else:
             logits = penalize(self.logits(hidden), targets.histories, stop_ids)
         logits = keep_likeliest(logits, targets.kept, token_ids)

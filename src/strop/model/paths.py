@@ -17,6 +17,7 @@ from strop.model.attention import AttendToAncestors
 from strop.model.decoder import AttentionDecoder, Decoder, PaddedDecoder, UnsupportedError
 from strop.model.fused import FusedDecoder, is_llama_shaped
 from strop.model.head import Head
+from strop.model.plugging import unplug_projections
 from strop.model.projection import WeightVersion
 from strop.stream import Stream, build_stream
 
@@ -34,7 +35,7 @@ def choose_path(
     own_attention = network.config._attn_implementation
     head = Head(network, kernels, version)
     candidates: list[Callable[[], tuple[Decoder, Head]]] = [
-        lambda: (AttentionDecoder(network), head),
+        lambda: (AttentionDecoder(network, kernels, version), head),
         lambda: (PaddedDecoder(network), head),
         lambda: (
             PaddedDecoder(network, with_head=True),
@@ -55,6 +56,7 @@ def choose_path(
                     raise UnsupportedError from error
                 problems.append(first_line(error))
                 network.set_attn_implementation(own_attention)
+                unplug_projections(network)
                 continue
             if problems:
                 say(f"This model takes the slower '{decoder.name}' path: {problems[-1]}.")
@@ -109,8 +111,16 @@ def _check(network: Any, decoder: Decoder, head: Head, stream: Stream, expected:
     if decoder.uses_attend and len(attend.recorded) != layers:
         raise UnsupportedError("not all of its layers use Transformers' attention interface")
     centered = [logits - logits.mean(-1, keepdim=True) for logits in (actual, expected)]
-    error = (centered[0] - centered[1]).norm() / centered[1].norm().clamp(min=1e-12)
-    if not error <= TOLERANCE[network.dtype]:
+    spread = centered[1].norm().clamp(min=1e-12)
+    error = (centered[0] - centered[1]).norm() / spread
+    # The plain model rounds its logits, which counts where they are all far from 0.
+    rounding = (
+        torch.finfo(network.dtype).eps
+        / 4
+        * expected.mean(-1, keepdim=True).expand_as(expected).norm()
+        / spread
+    )
+    if not error <= TOLERANCE[network.dtype] + rounding:
         raise UnsupportedError(f"the '{decoder.name}' path is {error:.1%} off the plain model")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from strop.kernels import Kernels
 from strop.kernels.reference import Adapted, Factor, Matrix
@@ -22,11 +23,11 @@ class WeightVersion:
 
 
 def is_plain_linear(layer: Any) -> bool:
-    """Whether this is `nn.Linear`, bare or under one ordinary LoRA adapter."""
+    """Whether this is `nn.Linear` or GPT-2's `Conv1D`, bare or under one ordinary LoRA adapter."""
     if not hasattr(layer, "lora_A"):
-        return type(layer) is nn.Linear
+        return type(layer) in (nn.Linear, Conv1D)
     unusual = layer.lora_variant or any(layer.lora_bias.values()) or len(layer.lora_A) != 1
-    return type(layer.base_layer) is nn.Linear and not unusual
+    return is_plain_linear(layer.base_layer) and not unusual
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Projection:
         self.kernels, self.version, self._is_sharded = kernels, version, is_sharded
         self._layers = bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self.biases: list[Tensor] = [base.bias for base in bases if base.bias is not None]
-        self.widths: list[int] = [base.out_features for base in bases]
+        self.widths: list[int] = [len(weight) for weight in self.weights]
         # A CPU packs a copy in any case, and frozen weights can then stay in their mapped file.
         is_apart = is_sharded or not layers[1:] or (kernels.name == "cpu" and not self.trains_base)
         self._joined = None if is_apart else _join_in_place(self.weights)
@@ -89,7 +90,7 @@ class Projection:
 
     @property
     def weights(self) -> list[Tensor]:
-        return [layer.weight for layer in self._layers]
+        return [one.weight.T if type(one) is Conv1D else one.weight for one in self._layers]
 
     @property
     def joined(self) -> Tensor:
@@ -109,12 +110,16 @@ class Projection:
         """Equal for projections over the same memory."""
         return tuple((weight.data_ptr(), weight.shape) for weight in self.weights)
 
+    def widened(self, x: Tensor) -> Tensor:
+        """Where that costs nothing, so that the result is not rounded."""
+        return x if self._is_sharded else x.to(self._base(backward=False).finest_dtype)
+
     def addresses(self) -> list[int]:
         """Brings all that a decoding pass reads up to date, and says where it is."""
         base, read = self._base(backward=False), [*self.weights, *self.biases]
         read += [value for value in vars(base).values() if isinstance(value, Tensor)]
         if not self._adapters_add_nothing():
-            read += [factor.weight for factor in self._factors(False, base.factor_dtype)]
+            read += [factor.weight for factor in self._factors(False, base.finest_dtype)]
         return [tensor.data_ptr() for tensor in read]
 
     def share_layouts(self, other: "Projection") -> None:
@@ -134,7 +139,7 @@ class Projection:
         if mask is not None:
             return self._multiply_masked(x, base, backward, mask)
         if (adapted := self._adapted.get(backward)) is None:
-            adapted = base.adapted(*self._factors(backward, base.factor_dtype))
+            adapted = base.adapted(*self._factors(backward, base.finest_dtype))
             if not self._is_sharded:
                 self._adapted[backward] = adapted
         return adapted(x)
@@ -167,7 +172,7 @@ class Projection:
         self, x: Tensor, base: Matrix, backward: bool, mask: Tensor
     ) -> tuple[Tensor, Tensor]:
         if backward not in self._apart:
-            weights = [f.weight.to(x.dtype) for f in self._factors(backward, base.factor_dtype)]
+            weights = [f.weight.to(x.dtype) for f in self._factors(backward, base.finest_dtype)]
             self._apart[backward] = [self.kernels.prepare_matrix(weight) for weight in weights]
         first, second = self._apart[backward]
         low, out = first(x if backward else x * mask), base(x)
@@ -234,7 +239,10 @@ class _Project(torch.autograd.Function):
         d_x, d_low = projection.multiply(d_out, backward=True, mask=mask)
         d_weights = [None] * len(projection.weights)
         if projection.trains_base:
-            d_weights = projection.kernels.prepare_matrix(x.T)(d_out.T).split(projection.widths)
+            dtype = projection.weights[0].dtype
+            d_weights = projection.kernels.prepare_matrix(x.T.to(dtype))(d_out.T).split(
+                projection.widths
+            )
         d_factors: list[Tensor | None] = [None for _ in range(2 * len(projection.adapters))]
         if d_low is not None and x is not None:
             product = projection.kernels.transposed_product

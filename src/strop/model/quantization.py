@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 
-from strop.errors import StropError
+from strop.errors import StropError, install_hint
 
 # PEFT imports bitsandbytes for any LoRA. On processors with bf16 that would fetch native code from
 # the hub and run it, for a kernel that Strop does not use. This makes the lookup fail, quietly.
@@ -22,7 +22,7 @@ logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 def quantized_loading(bits: int, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     """The keywords for `from_pretrained`."""
     if not find_spec("bitsandbytes"):
-        raise StropError("quantization_bit needs bitsandbytes. Run: pip install 'strop[qlora]'")
+        raise StropError(f"quantization_bit needs bitsandbytes. {install_hint('qlora')}")
     config = BitsAndBytesConfig(
         load_in_4bit=bits == 4,
         load_in_8bit=bits == 8,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from strop.model.fused import FusedDecoder
 from strop.model.model import Model
+from strop.model.plugging import plugged_projections
 from strop.model.projection import Projection
 
 
@@ -56,4 +57,5 @@ def _plain_names(network: Any) -> Iterator[tuple[str, Tensor]]:
 def _projections(model: Model) -> list[Projection]:
     layers = model.decoder.layers if isinstance(model.decoder, FusedDecoder) else []
     parts = [model.head.project, *(part for layer in layers for part in vars(layer).values())]
+    parts += plugged_projections(model.network).values()
     return [part for part in parts if isinstance(part, Projection)]

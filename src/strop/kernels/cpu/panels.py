@@ -41,7 +41,7 @@ class PanelMatrix(Matrix):
     bf16 products are done in int16, which keeps more of a typical value's bits than bf16 has.
     """
 
-    factor_dtype = torch.float32
+    finest_dtype = torch.float32
 
     def __init__(self, weight: Tensor, int8: bool = False) -> None:
         self.outputs, depth = weight.shape

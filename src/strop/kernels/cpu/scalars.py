@@ -68,7 +68,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def parallel_rows(function: Callable[..., None]) -> Callable[..., None]:
-    """For little work on each row of the first argument. One row is not worth waking the threads."""
+    """For little work on each row of the first argument. One row is not worth the threads."""
     twin = FunctionType(function.__code__, function.__globals__)
     twin.__qualname__ += "_alone"
     alone, together = partial(_launch, _compiled(twin)), parallel(function)

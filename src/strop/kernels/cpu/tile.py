@@ -133,10 +133,10 @@ def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> N
             line = moved(a, a_row, size(row))
             spread = [_broadcast(builder, moved(line, a_step, step)) for step in steps]
             for total, *halves in zip(sums[row], *operands, strict=True):
-                factors = [*spread, *halves]
+                x, y = spread[0], halves[0]
                 if at_once == 2:
-                    factors = [_add_shorts(builder, spread[i], halves[1 - i]) for i in (0, 1)]
-                builder.store(_multiply_add(builder, element, *factors, builder.load(total)), total)
+                    x, y = _add_shorts(builder, x, halves[1]), _add_shorts(builder, spread[1], y)
+                builder.store(_multiply_add(builder, element, x, y, builder.load(total)), total)
     for row in range(rows):
         totals = [builder.load(total) for total in sums[row]]
         if element == types.uint16:

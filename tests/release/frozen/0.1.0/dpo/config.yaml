@@ -1,3 +1,4 @@
+# The options of a Strop run.
 model: /FROZEN/base
 adapter: null
 trust_remote_code: false
@@ -86,3 +87,4 @@ num_train_epochs: 1.0
 max_steps: 4
 micro_batch_tokens: 1024
 gradient_checkpointing: false
+# The end of its options.
