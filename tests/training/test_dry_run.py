@@ -154,7 +154,7 @@ def test_what_is_too_large_to_try_is_added(train, monkeypatch):
     monkeypatch.setattr(training, "free_memory", lambda _: 1)
     found = train(dry_run=True, **options)
     weights = 260 * 64 + 64 + 2 * (64 * (64 + 32 + 32 + 64) + 3 * 64 * 96 + 2 * 64)
-    untried_tokens, each = found.tokens - 16, 2 * (7 * 64 + 3 * 96) * 4
+    untried_tokens, each = found.tokens - 16, 2 * (7 * 64 + 2 * 96) * 4
     assert found.peak_bytes == pytest.approx(8 * weights + untried_tokens * each, abs=each)
 
 
