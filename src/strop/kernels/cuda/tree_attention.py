@@ -107,6 +107,16 @@ def _block_lists(
 
 
 @triton.jit
+def _load_keys(
+    k: tl.tensor, v: tl.tensor, key: tl.tensor, tokens: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """These tokens' keys and values, of the KV head that the program's query head reads."""
+    rows, inside = key * KV_HEADS + tl.program_id(1) // (HEADS // KV_HEADS), key < tokens
+    return load_heads(k, rows, inside, SIZE), load_heads(v, rows, inside, VALUE_SIZE)
+
+
+@triton.jit
 def _masked(
     scores: tl.tensor, query: tl.tensor, key: tl.tensor, tree: tl.tensor,
     window: tl.tensor, WINDOWED: tl.constexpr,
@@ -146,12 +156,10 @@ def _forward(
     for partly in tl.static_range(2):
         for entry in range(tl.load(listed + partly), tl.load(listed + partly + 1)):
             key = tl.load(listed + entry) * BLOCK + tl.arange(0, BLOCK)
-            columns = key * KV_HEADS + head // (HEADS // KV_HEADS)
-            keys = load_heads(k, columns, key < tokens, SIZE)
+            keys, values = _load_keys(k, v, key, tokens, HEADS, KV_HEADS, SIZE, VALUE_SIZE)
             scores = scores_of(queries, tl.trans(keys), scale, SOFTCAP)
             if partly:
                 scores = _masked(scores, first + row[:, None], key[None, :], tree, window, WINDOWED)
-            values = load_heads(v, columns, key < tokens, VALUE_SIZE)
             mixed, top, total = mix_in(mixed, top, total, scores, values)
     mixed, log_total = finish_mixing(mixed, top, total)
     store_heads(out, rows, inside, mixed, VALUE_SIZE)
@@ -182,12 +190,10 @@ def _backward_queries(
     for partly in tl.static_range(2):
         for entry in range(tl.load(listed + partly), tl.load(listed + partly + 1)):
             key = tl.load(listed + entry) * BLOCK + tl.arange(0, BLOCK)
-            columns = key * KV_HEADS + head // (HEADS // KV_HEADS)
-            keys = load_heads(k, columns, key < tokens, SIZE)
+            keys, values = _load_keys(k, v, key, tokens, HEADS, KV_HEADS, SIZE, VALUE_SIZE)
             scores = scores_of(queries, tl.trans(keys), scale, SOFTCAP)
             if partly:
                 scores = _masked(scores, first + row[:, None], key[None, :], tree, window, WINDOWED)
-            values = load_heads(v, columns, key < tokens, VALUE_SIZE)
             weights = tl.exp2(scores - log_total[:, None])
             d_weights = tl.dot(d_mixed, tl.trans(values), input_precision="ieee")
             d_scores = _through_scores(weights, scores, d_weights, mean[:, None], SOFTCAP)
@@ -206,9 +212,7 @@ def _backward_keys(
     """Here scores are [keys, queries]."""
     listed, head = lists + tl.program_id(0) * stride, tl.program_id(1)
     key = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    columns = key * KV_HEADS + head // (HEADS // KV_HEADS)
-    keys = load_heads(k, columns, key < tokens, SIZE)
-    values = load_heads(v, columns, key < tokens, VALUE_SIZE)
+    keys, values = _load_keys(k, v, key, tokens, HEADS, KV_HEADS, SIZE, VALUE_SIZE)
     d_keys = tl.zeros((BLOCK, padded(SIZE)), tl.float32)
     d_values = tl.zeros((BLOCK, padded(VALUE_SIZE)), tl.float32)
     for partly in tl.static_range(2):
