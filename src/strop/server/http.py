@@ -22,7 +22,7 @@ class _Protocol(HttpToolsProtocol):
         self._header_bytes = None
         super().on_headers_complete()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         super().data_received(data)
         if self._header_bytes is not None and not self.transport.is_closing():
             self._header_bytes += len(data)
