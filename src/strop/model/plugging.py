@@ -1,8 +1,11 @@
 """Gives the linear layers of any model Strop's products, which a CPU does faster than torch's."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import gelu
+from transformers.activations import NewGELUActivation
 
 from strop.kernels import Kernels
 from strop.model.projection import Projection, WeightVersion, is_plain_linear
@@ -24,6 +27,8 @@ def plug_projections(network: Any, kernels: Kernels, version: WeightVersion) -> 
     def visit(module: Any) -> None:
         if is_plain_linear(module) and "forward" not in vars(module):
             module.forward = _Plugged(module, kernels, version)
+        elif type(module) is NewGELUActivation:  # GPT-2's, which takes eight passes
+            module.forward = partial(gelu, approximate="tanh")
         elif not hasattr(module, "adapter_layer_names") and not hasattr(module, "original_module"):
             for child in module.children():  # but PEFT's other layers are left whole
                 visit(child)

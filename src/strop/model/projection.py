@@ -86,7 +86,9 @@ class Projection:
             out = self._base(backward=False)(x)
         else:
             out = self.multiply(x)[0]
-        return out + torch.cat(self.biases) if self.biases else out
+        if not self.biases:
+            return out
+        return out + (torch.cat(self.biases) if self.biases[1:] else self.biases[0])
 
     @property
     def weights(self) -> list[Tensor]:

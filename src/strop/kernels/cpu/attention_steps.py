@@ -1,55 +1,64 @@
 """The steps that tree attention and paged attention share.
 
-Both work on a block of query rows (some tokens x the heads that share one KV head) against a list
-of pages, with that block's scores in a scratch buffer of `stride` columns.
+Both work on a block of query rows (some tokens x the heads that share one KV head) against a chunk
+of pages at a time, so that the scores stay in the cache however long the context is.
 """
 
 from typing import Any
 
 import numpy as np
+import torch
 
 from strop.kernels.cpu.scalars import (
     ONE,
+    ZERO,
     Array,
     Pointer,
     at,
     copy_scaled,
-    exponentiate,
+    exp,
     largest,
     serial,
+    store,
 )
-from strop.kernels.cpu.tile import COLUMNS, ROWS, multiply_strip
+from strop.kernels.cpu.tile import COLUMNS, MULTIPLIES_BFLOAT16, ROWS, multiply_strip
 from strop.kernels.layouts import PAGE
 
-BLOCK_ROWS = 8 * ROWS
+BLOCK_ROWS, CHUNK_PAGES = 8 * ROWS, 16
+STRIDE = (CHUNK_PAGES + 1) * PAGE  # of scores. At a power of two, rows would collide in the cache.
+LOWEST = np.finfo(np.float32).min  # finite, since a chunk may have no key that a row sees
+
+
+def operand_type(dtype: torch.dtype) -> np.dtype[Any]:
+    """What queries and weights are multiplied as. Sums are always fp32."""
+    return np.dtype(np.uint16 if MULTIPLIES_BFLOAT16 and dtype is torch.bfloat16 else np.float32)
 
 
 @serial
-def score_buffer(rows: int, pages: int) -> tuple[Array, int]:
-    stride = pages * PAGE + 16  # never a power of two, where rows would collide in the L1 cache
-    return np.empty(rows * stride, np.float32), stride
+def row_of(array: Array, token: int, head: int, group: int, row: int) -> Pointer:
+    """In [tokens, heads, size], that row of a block which starts at `token`."""
+    heads, size = array.shape[1:]
+    return at(array, ((token + row // group) * heads + head * group + row % group) * size)
 
 
 @serial
-def gather_rows(block: Array, source: Array, token: int, count: int, head: int, scale: Any) -> None:
+def gather_rows(block: Array, source: Array, token: int, count: int, head: int) -> None:
     """Copies one KV head's rows of `count` tokens from `source` into `block`."""
     group, width = block.shape[1:]
-    heads, size = source.shape[1:]
     for row in range(count * group):
-        start = ((token + row // group) * heads + head * group + row % group) * size
-        copy_scaled(at(block, row * width), at(source, start), size, scale)
+        line = row_of(source, token, head, group, row)
+        copy_scaled(at(block, row * width), line, source.shape[2], ONE)
 
 
 @serial
 def scatter_rows(
-    target: Array, block: Array, token: int, count: int, head: int, scale: Any
+    target: Array, block: Array, token: int, count: int, head: int, divisors: Array
 ) -> None:
-    """The inverse of `gather_rows`."""
+    """The inverse of `gather_rows`, with each row divided."""
     group, width = block.shape[1:]
-    heads, size = target.shape[1:]
     for row in range(count * group):
-        start = ((token + row // group) * heads + head * group + row % group) * size
-        copy_scaled(at(target, start), at(block, row * width), size, scale)
+        line = row_of(target, token, head, group, row)
+        copy_scaled(line, at(block, row * width), target.shape[2], ONE / divisors[row])
 
 
 @serial
@@ -63,27 +72,22 @@ def _page_and_next(
 
 @serial
 def dot_pages(
-    scores: Pointer, stride: int, block: Array, rows: int,
-    transposed: Array, head: int, pages: Pointer, page_count: int,
-) -> None:  # fmt: skip
-    """scores = block @ keys.T, for keys stored as [heads, pages, size, PAGE]."""
+    scores: Array, block: Array, rows: int, transposed: Array, head: int, pages: Pointer, count: int
+) -> None:
+    """scores = block @ keys.T, for `count` pages of keys stored as [heads, pages, size, PAGE]."""
     size = transposed.shape[2]
     queries, width = at(block, 0), block.shape[2]
-    for index in range(page_count):
-        page, following = _page_and_next(transposed, head, pages, index, page_count)
+    for index in range(count):
+        page, following = _page_and_next(transposed, head, pages, index, count)
         for column in range(0, PAGE, COLUMNS):
-            c, b, next_b = (
-                at(scores, index * PAGE + column),
-                at(page, column),
-                at(following, column),
-            )
-            multiply_strip(c, stride, queries, width, 1, b, PAGE, rows, size, False, next_b)
+            c, b, next_b = at(scores, index * PAGE + column), at(page, column), at(following, column)
+            multiply_strip(c, STRIDE, queries, width, 1, b, PAGE, rows, size, False, next_b)
 
 
 @serial
 def mix_pages(
-    block: Array, rows: int, weights: Pointer, stride: int,
-    values: Array, head: int, pages: Pointer, length: int,
+    block: Array, rows: int, weights: Array,
+    values: Array, head: int, pages: Pointer, length: int, add: bool,
 ) -> None:  # fmt: skip
     """block = weights @ values, over `length` tokens stored as [heads, pages, PAGE, width]."""
     width, page_count = values.shape[3], (length + PAGE - 1) // PAGE
@@ -91,14 +95,27 @@ def mix_pages(
         page, following = _page_and_next(values, head, pages, start // PAGE, page_count)
         a, depth = at(weights, start), min(PAGE, length - start)
         for column in range(0, width, COLUMNS):
-            c, b = at(block, column), at(page, column)
-            multiply_strip(
-                c, width, a, stride, 1, b, width, rows, depth, start > 0, at(following, column)
-            )
+            c, b, next_b = at(block, column), at(page, column), at(following, column)
+            multiply_strip(c, width, a, STRIDE, 1, b, width, rows, depth, add or start > 0, next_b)
 
 
 @serial
-def softmax(scores: Pointer, count: int) -> None:
-    inverse = ONE / exponentiate(scores, count, largest(scores, count), ONE)
-    for i in range(count):
-        scores[i] *= inverse
+def weigh_chunk(
+    weights: Array, scores: Array, rows: int, count: int, scale: Any,
+    mixed: Array, tops: Array, totals: Array, is_first: bool,
+) -> None:  # fmt: skip
+    """Softmax, less its division. What earlier chunks gave is scaled to a row's new top score."""
+    width = mixed.shape[2]
+    for row in range(rows):
+        line, weighed = at(scores, row * STRIDE), at(weights, row * STRIDE)
+        top, total = max(largest(line, count), LOWEST if is_first else tops[row]), ZERO
+        for i in range(count):
+            weight = exp((line[i] - top) * scale)
+            store(weighed, i, weight)
+            total += weight
+        if not is_first:
+            shrink, earlier = exp((tops[row] - top) * scale), at(mixed, row * width)
+            total += totals[row] * shrink
+            for i in range(width):
+                earlier[i] *= shrink
+        tops[row], totals[row] = top, total

@@ -8,14 +8,17 @@ from torch import Tensor
 
 from strop.kernels.cpu.attention_steps import (
     BLOCK_ROWS,
+    CHUNK_PAGES,
+    STRIDE,
     dot_pages,
     gather_rows,
     mix_pages,
+    operand_type,
     scatter_rows,
-    score_buffer,
-    softmax,
+    weigh_chunk,
 )
 from strop.kernels.cpu.scalars import (
+    MINUS_INFINITY,
     ONE,
     ZERO,
     Array,
@@ -43,7 +46,8 @@ def paged_attention(
     _write(as_array(k), as_array(v), keys, values, layout.slots)
     _attend(
         as_array(out), as_array(q), keys, values, layout.starts, layout.positions, layout.pages,
-        np.float32(how.scale), how.window, np.float32(how.softcap), workers(),
+        np.float32(how.scale), how.window, np.float32(how.softcap / how.scale),
+        operand_type(q.dtype), workers(),
     )  # fmt: skip
     return out
 
@@ -84,24 +88,22 @@ def _blocks(starts: Array, positions: Array, step: int, window: int) -> Array:
 
 
 @serial
-def _weigh(line: Pointer, first: int, end: int, length: int, softcap: Any) -> None:
-    """Turns scores into weights, of which only those from `first` to `end` are not zero."""
-    visible = at(line, first)
+def _mask(line: Pointer, first: int, end: int, count: int, softcap: Any) -> None:
+    """Of `count` scores, only those from `first` to `end` stay. Either may be out of range."""
     if softcap:
-        for i in range(end - first):
-            growth = exp((visible[i] + visible[i]) / softcap)
-            visible[i] = softcap * (ONE - (ONE + ONE) / (growth + ONE))
-    softmax(visible, end - first)
-    for i in range(first):
-        line[i] = ZERO
-    for i in range(end, length):
-        line[i] = ZERO
+        for i in range(count):
+            growth = exp((line[i] + line[i]) / softcap)
+            line[i] = softcap * (ONE - (ONE + ONE) / (growth + ONE))
+    for i in range(min(first, count)):
+        line[i] = MINUS_INFINITY
+    for i in range(max(end, 0), count):
+        line[i] = MINUS_INFINITY
 
 
 @parallel
 def _attend(
     out: Array, q: Array, keys: Array, values: Array, starts: Array, positions: Array, pages: Array,
-    scale: Any, window: int, softcap: Any, workers: int,
+    scale: Any, window: int, softcap: Any, operand: Any, workers: int,
 ) -> None:  # fmt: skip
     kv_heads, _, size, _ = keys.shape
     group = q.shape[1] // kv_heads
@@ -109,8 +111,10 @@ def _attend(
     blocks = _blocks(starts, positions, step, window)
     head_cost = blocks[-1, 3]
     for worker in prange(workers):
-        scores, stride = score_buffer(step * group, pages.shape[1])
-        queries = np.empty((step, group, size), np.float32)
+        scores = np.empty((step * group, STRIDE), np.float32)
+        weights = np.empty((step * group, STRIDE), operand)
+        tops, totals = np.empty(step * group, np.float32), np.empty(step * group, np.float32)
+        queries = np.empty((step, group, size), operand)
         mixed = np.empty((step, group, values.shape[3]), np.float32)
         # Neighbours often share a prompt, so each worker takes a run of them, a head at a time:
         # the shared pages then come from its cache, not from memory.
@@ -120,14 +124,17 @@ def _attend(
                 if cost_before * workers // (kv_heads * head_cost) != np.int64(worker):
                     continue
                 sequence, token, count = blocks[block, 0], blocks[block, 1], blocks[block, 2]
-                skipped = max(positions[token] + 1 - window, 0) // PAGE
-                first_end = positions[token] + 1 - skipped * PAGE
-                table, p = at(pages, sequence * pages.shape[1] + skipped), at(scores, 0)
-                rows, length = count * group, first_end + count - 1
-                gather_rows(queries, q, token, count, head, scale)
-                dot_pages(p, stride, queries, rows, keys, head, table, (length + PAGE - 1) // PAGE)
-                for row in range(rows):
-                    end = first_end + row // group
-                    _weigh(at(p, row * stride), max(end - window, 0), end, length, softcap)
-                mix_pages(mixed, rows, p, stride, values, head, table, length)
-                scatter_rows(out, mixed, token, count, head, ONE)
+                skipped = max(positions[token] + 1 - window, 0) // PAGE * PAGE
+                rows, length = count * group, positions[token] + count
+                gather_rows(queries, q, token, count, head)
+                for start in range(skipped, length, CHUNK_PAGES * PAGE):
+                    table = at(pages, sequence * pages.shape[1] + start // PAGE)
+                    known, is_first = min(length - start, CHUNK_PAGES * PAGE), start == skipped
+                    whole = known + -known % PAGE
+                    dot_pages(scores, queries, rows, keys, head, table, whole // PAGE)
+                    for row in range(rows):
+                        end = positions[token] + 1 + row // group - start
+                        _mask(at(scores, row * STRIDE), end - window, end, whole, softcap)
+                    weigh_chunk(weights, scores, rows, whole, scale, mixed, tops, totals, is_first)
+                    mix_pages(mixed, rows, weights, values, head, table, known, not is_first)
+                scatter_rows(out, mixed, token, count, head, totals)

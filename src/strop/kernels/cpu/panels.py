@@ -61,7 +61,7 @@ class PanelMatrix(Matrix):
         return out
 
     def adapted(self, first: Factor, second: Factor) -> Adapted:
-        narrow, wide = self._pack(first.weight), _panels_of(as_array(second.weight))
+        narrow, wide = self._pack(first.weight), _panels_of(as_array(_by_rows(second.weight)))
         spans = _spans(second)
 
         def multiply(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,11 +74,13 @@ class PanelMatrix(Matrix):
         return multiply
 
     def _input(self, x: Tensor) -> tuple[Array, Array, Array]:
+        x = _by_rows(x)
         if self._formats:
             return *rounded(x, self._formats[1], self._slices), self._bounds
         return as_array(x), _NO_NOTES, self._bounds
 
     def _pack(self, weight: Tensor) -> Panels:
+        weight = _by_rows(weight)
         if not self._formats:
             return Panels(_panels_of(as_array(weight)), _NO_NOTES)
         words, notes = rounded(weight, self._formats[0], self._slices)
@@ -93,6 +95,26 @@ def _holds_bfloat16_values(weight: Tensor) -> bool:
     return all(torch.equal(part.bfloat16().float(), part) for part in weight.split(1024))
 
 
+def _by_rows(x: Tensor) -> Tensor:
+    """`contiguous`, which in torch is slow for a transposed matrix."""
+    if x.is_contiguous() or not x.T.is_contiguous():
+        return x
+    rows = x.new_empty(x.shape)
+    _transpose(as_array(rows), as_array(x.T))
+    return rows
+
+
+@parallel
+def _transpose(target: Array, source: Array) -> None:
+    (height, width), side = target.shape, 32
+    for band in prange(-(-height // side)):
+        top = np.int64(band) * side
+        for left in range(0, width, side):
+            for row in range(top, min(top + side, height)):
+                for column in range(left, min(left + side, width)):
+                    target[np.uint64(row), np.uint64(column)] = at(source, row)[column * height]
+
+
 def _panels_of(rows: Array) -> Array:
     panels = aligned((-(-len(rows) // COLUMNS), rows.shape[1], COLUMNS), rows.dtype)
     bits = f"u{rows.itemsize}"
@@ -103,10 +125,12 @@ def _panels_of(rows: Array) -> Array:
 @parallel
 def _fill_panels(panels: Array, rows: Array) -> None:
     for panel in prange(len(panels)):
-        for column in range(COLUMNS):
-            row = np.int64(panel) * COLUMNS + column
-            for i in range(rows.shape[1]):
-                panels[panel, i, column] = rows[row, i] if row < len(rows) else 0
+        first, depth = np.int64(panel) * COLUMNS, rows.shape[1]
+        for begin in range(0, depth, 64):  # or a deep panel would leave the cache between columns
+            for column in range(COLUMNS):
+                for i in range(np.uint64(begin), np.uint64(min(begin + 64, depth))):
+                    row = first + column
+                    panels[panel, i, column] = rows[row, i] if row < len(rows) else 0
 
 
 def _spans(factor: Factor) -> Array:

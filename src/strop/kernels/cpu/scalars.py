@@ -152,6 +152,24 @@ def bits_float(_: Any, bits: Any) -> Any:
     return types.float32(types.uint32), emit
 
 
+class BrainFloat(ir.Type):
+    """LLVM's bf16, for which llvmlite has no class."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = BrainFloat()
+
+
+@intrinsic
+def _bfloat16_bits(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(arguments[0], BFLOAT), ir.IntType(16))
+
+    return types.uint16(types.float32), emit
+
+
 @intrinsic
 def _larger(_: Any, first: Any, second: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -189,7 +207,12 @@ def _store(pointer, index, value):  # type: ignore[no-untyped-def]
         rounded = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1)))
         pointer[index] = rounded >> np.uint32(16) if value == value else np.uint32(0x7FC0)
 
-    return as_float32 if pointer.dtype == types.float32 else as_bfloat16
+    def by_one_instruction(pointer, index, value):  # type: ignore[no-untyped-def]
+        pointer[index] = _bfloat16_bits(value)
+
+    if pointer.dtype == types.float32:
+        return as_float32
+    return by_one_instruction if "+avx512bf16" in FEATURES else as_bfloat16
 
 
 @numba.njit(fastmath={"contract"}, forceinline=True)  # reordering would undo the rounding trick

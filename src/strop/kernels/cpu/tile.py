@@ -4,9 +4,13 @@ It keeps a tile of up to `ROWS` x `COLUMNS` sums in vector registers. LLVM does 
 plain loops, so the loop is written as portable vector IR, which it lowers for any processor.
 
 B's element type selects the arithmetic: float32, bf16 (as uint16), pairs of int16 (as int32),
-pairs of int8 (as int16), or four int8 (as uint32).
+pairs of int8 (as int16), or four int8 (as uint32). Beside a bf16 B, A is float32, or bf16 with a
+step of 1 where the processor `MULTIPLIES_BFLOAT16`.
 """
 
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from strop.kernels.cpu.scalars import FEATURES, Pointer, at, emit_prefetch, serial
+from strop.kernels.cpu.scalars import BFLOAT, FEATURES, Pointer, at, emit_prefetch, serial
 
 LANES = 16 if "+avx512f" in FEATURES else 8
 ROWS = 6  # 12 sums, 2 operands and a broadcast fit AVX2's 16 registers
@@ -24,6 +28,8 @@ MULTIPLIES_BYTES = "+avx512vnni" in FEATURES
 # AMD's cores have twice as many vector adders as multipliers. Winograd's inner product uses them:
 # a*b + c*d = (a + d) * (c + b) - a*c - b*d, where a*c is known for a row and b*d for a column.
 USES_WINOGRAD = MULTIPLIES_BYTES and "+sse4a" in FEATURES
+# Intel's cores have that instruction too, but it is no quicker there than fp32.
+MULTIPLIES_BFLOAT16 = "+avx512bf16" in FEATURES and "+sse4a" in FEATURES
 
 _INTEGERS = types.int32, types.int16, types.uint32
 _INT = ir.IntType(32)
@@ -36,12 +42,29 @@ def _halves(builder: Any, pointer: Any, kind: Any) -> list[Any]:
     return [builder.gep(builder.bitcast(pointer, kind.as_pointer()), [_INT(i)]) for i in (0, 1)]
 
 
-def _broadcast(builder: Any, pointer: Any) -> Any:
-    scalar = builder.load(pointer)
+def _moved(builder: Any, pointer: Any, stride: Any, count: Any) -> Any:
+    return builder.gep(pointer, [builder.mul(stride, count)])
+
+
+def _load_as(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2, typ=kind)
+
+
+def _spread(builder: Any, scalar: Any) -> Any:
     blank = ir.VectorType(scalar.type, LANES)(None)
     return builder.shuffle_vector(
         builder.insert_element(blank, scalar, _INT(0)), blank, _INTS(None)
     )
+
+
+def _broadcast(builder: Any, pointer: Any) -> Any:
+    return _spread(builder, builder.load(pointer))
+
+
+def _in_order(builder: Any, vectors: list[Any], *columns: Iterable[int]) -> list[Any]:
+    """Two vectors that hold these columns, as the two halves of a row."""
+    order = list(map([*chain(*columns)].index, range(COLUMNS)))
+    return [builder.shuffle_vector(*vectors, _INTS(o)) for o in (order[:LANES], order[LANES:])]
 
 
 def _load_row(builder: Any, pointer: Any, element: Any) -> list[Any]:
@@ -116,11 +139,7 @@ def _to_floats(builder: Any, totals: list[Any], row_note: Any, column_notes: Any
 def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> None:
     c, c_row, a, a_row, a_step, b, b_step, _, depth, add = arguments[:10]
     row_notes, notes_row, column_notes, ahead, ahead_step = arguments[10:]
-    size = depth.type
-
-    def moved(pointer: Any, stride: Any, count: Any) -> Any:
-        return builder.gep(pointer, [builder.mul(stride, count)])
-
+    size, moved = depth.type, partial(_moved, builder)
     zeros = (_INTS if element in _INTEGERS else _FLOATS)(None)
     sums = [[cgutils.alloca_once_value(builder, zeros) for _ in (0, 1)] for _ in range(rows)]
     at_once = 2 if USES_WINOGRAD and element == types.int32 else 1
@@ -140,14 +159,46 @@ def _emit_tile(builder: Any, rows: int, element: Any, arguments: list[Any]) -> N
     for row in range(rows):
         totals = [builder.load(total) for total in sums[row]]
         if element == types.uint16:
-            order = [column // 2 + column % 2 * LANES for column in range(COLUMNS)]
-            totals = [
-                builder.shuffle_vector(*totals, _INTS(o)) for o in (order[:LANES], order[LANES:])
-            ]
+            totals = _in_order(builder, totals, range(0, COLUMNS, 2), range(1, COLUMNS, 2))
         elif element in _INTEGERS:
             totals = _to_floats(
                 builder, totals, moved(row_notes, notes_row, size(row)), column_notes
             )
+        _store_row(builder, moved(c, c_row, size(row)), totals, add)
+
+
+def _emit_bfloat16_tile(builder: Any, rows: int, arguments: list[Any]) -> None:
+    """One instruction takes two steps of the depth, so two rows of B are interleaved for it."""
+    c, c_row, a, a_row, _, b, b_step, _, depth, add = arguments[:10]
+    (ahead, ahead_step), size, moved = arguments[13:], depth.type, partial(_moved, builder)
+    bfloats = ir.VectorType(BFLOAT, COLUMNS)
+    # The columns of each vector, in the order that x86 interleaves in one instruction.
+    columns = [[i for i in range(COLUMNS) if i // 4 % 2 == half] for half in (0, 1)]
+    sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in (0, 1)] for _ in range(rows)]
+
+    def take(first: Any, count: int) -> None:
+        lines = [_SHORTS(None), _SHORTS(None)]
+        for index in range(count):
+            step = builder.add(first, size(index))
+            emit_prefetch(builder, moved(ahead, ahead_step, step))
+            lines[index] = _load_as(builder, moved(b, b_step, step), _SHORTS)
+        orders = ([i + line * COLUMNS for i in some for line in (0, 1)] for some in columns)
+        halves = [builder.shuffle_vector(*lines, ir.VectorType(_INT, COLUMNS)(o)) for o in orders]
+        for row in range(rows):
+            place = builder.gep(moved(a, a_row, size(row)), [first])
+            pair = builder.zext(_load_as(builder, place, ir.IntType(16 * count)), _INT)
+            for total, half in zip(sums[row], halves, strict=True):
+                factors = (builder.bitcast(v, bfloats) for v in (half, _spread(builder, pair)))
+                name = "llvm.x86.avx512bf16.dpbf16ps.512"
+                builder.store(_call(builder, name, _FLOATS, builder.load(total), *factors), total)
+
+    even_depth = builder.and_(depth, size(-2))
+    with cgutils.for_range_slice(builder, size(0), even_depth, size(2)) as (first, _):
+        take(first, 2)
+    with builder.if_then(builder.icmp_signed("<", even_depth, depth)):
+        take(even_depth, 1)
+    for row in range(rows):
+        totals = _in_order(builder, [builder.load(total) for total in sums[row]], *columns)
         _store_row(builder, moved(c, c_row, size(row)), totals, add)
 
 
@@ -164,7 +215,10 @@ def _tile(
             block = builder.append_basic_block(f"rows{count}")
             by_rows.add_case(count, block)
             builder.position_at_end(block)
-            _emit_tile(builder, count, b.dtype, arguments)
+            if a.dtype == types.uint16:
+                _emit_bfloat16_tile(builder, count, arguments)
+            else:
+                _emit_tile(builder, count, b.dtype, arguments)
             builder.branch(done)
         builder.position_at_end(done)
 

@@ -11,13 +11,17 @@ from torch import Tensor
 from strop.kernels import reference
 from strop.kernels.cpu.attention_steps import (
     BLOCK_ROWS,
+    CHUNK_PAGES,
+    STRIDE,
     dot_pages,
     gather_rows,
     mix_pages,
+    operand_type,
+    row_of,
     scatter_rows,
-    score_buffer,
-    softmax,
+    weigh_chunk,
 )
+from strop.kernels.cpu.paging import as_pages, as_transposed_pages, sum_transposed_pages
 from strop.kernels.cpu.scalars import (
     MINUS_INFINITY,
     ONE,
@@ -26,6 +30,7 @@ from strop.kernels.cpu.scalars import (
     Pointer,
     as_array,
     at,
+    exp,
     load,
     parallel,
     serial,
@@ -47,25 +52,28 @@ class TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tree: Array, how: Attention) -> Tensor:
         out = q.new_empty(*q.shape[:2], v.shape[2])
-        settings = tree, len(k) - len(q), np.float32(how.scale), how.window
-        _forward(as_array(out), as_array(q), _transposed(k), _paged(v), *settings, workers())
-        ctx.save_for_backward(q, k, v)
+        log_totals = np.empty((*q.shape[:2], 1), np.float32)
+        settings = log_totals, tree, len(k) - len(q), np.float32(how.scale), how.window
+        operand = operand_type(q.dtype)
+        keys, values = as_transposed_pages(k, operand), as_pages(v, operand)
+        _forward(as_array(out), as_array(q), keys, values, *settings, workers())
+        ctx.save_for_backward(q, k, v, out)
         ctx.settings = settings
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
-        keys, values = _paged(k), _paged(v)
+        q, k, v, out = ctx.saved_tensors
+        operand, d_q = operand_type(q.dtype), q.new_empty(q.shape)
+        transposed = [as_transposed_pages(part, operand) for part in (k, v)]
         # Workers that share a KV head each add to a copy of its gradients.
         copies = workers() // math.gcd(workers(), k.shape[1])
-        d_q = q.new_empty(q.shape)
-        d_k, d_v = (np.zeros((copies, *part.shape), np.float32) for part in (keys, values))
+        d_k, d_v = (np.empty((copies, *part.shape), np.float32) for part in transposed)
         _backward(
-            as_array(d_q), d_k, d_v, as_array(gradients[0]), as_array(q),
-            keys, _transposed(k), _transposed(v), *ctx.settings,
+            as_array(d_q), d_k, d_v, *map(as_array, (gradients[0], out, q)),
+            as_pages(k, operand), *transposed, *ctx.settings,
         )  # fmt: skip
-        return d_q, _unpaged(d_k, k), _unpaged(d_v, v), None, None
+        return d_q, sum_transposed_pages(d_k, k), sum_transposed_pages(d_v, v), None, None
 
 
 def _tree(layout: TreeLayout) -> Array:
@@ -76,163 +84,168 @@ def _tree(layout: TreeLayout) -> Array:
     return tree
 
 
-def _paged(x: Tensor) -> Array:
-    """[tokens, heads, size] as [heads, pages, PAGE, size], padded with zeros to whole strips."""
-    tokens, heads, size = x.shape
-    pages = np.zeros((heads, -(-tokens // PAGE), PAGE, size + -size % COLUMNS), np.float32)
-    _fill_pages(pages, as_array(x), pages.shape[3], 1)
-    return pages
-
-
-def _transposed(x: Tensor) -> Array:
-    """As [heads, pages, size, PAGE]."""
-    tokens, heads, size = x.shape
-    pages = np.zeros((heads, -(-tokens // PAGE), size, PAGE), np.float32)
-    _fill_pages(pages, as_array(x), 1, PAGE)
-    return pages
-
-
-@parallel
-def _fill_pages(pages: Array, x: Array, token_step: int, value_step: int) -> None:
-    (tokens, heads, size), count = x.shape, pages.shape[1]
-    for task in prange(heads * count):
-        head, first = np.int64(task) // count, np.int64(task) % count * PAGE
-        page = at(pages, np.int64(task) * pages.shape[2] * pages.shape[3])
-        for token in range(first, min(first + PAGE, tokens)):
-            source, target = (
-                at(x, (token * heads + head) * size),
-                at(page, token % PAGE * token_step),
-            )
-            for i in range(size):
-                store(target, i * value_step, load(source, i))
-
-
-def _unpaged(copies: Array, like: Tensor) -> Tensor:
-    total = torch.from_numpy(copies).sum(0).flatten(1, 2).transpose(0, 1)
-    return total[: len(like), :, : like.shape[2]].to(like.dtype)
-
-
 @serial
-def _find_pages(pages: Array, seen: Array, tree: Array, first: int, count: int, window: int) -> int:
-    """Lists the pages that `count` tokens from `first` see, and copies their part of the tree."""
+def _find_pages(
+    pages: Array, is_partial: Array, tree: Array, first: int, count: int, window: int
+) -> int:
+    """Lists the pages that `count` tokens from `first` see, and those that they see only partly."""
     positions, ends = at(tree, 0), at(tree, tree.shape[1])
-    shallowest = positions[first]
+    shallowest = deepest = positions[first]
     for token in range(first, first + count):
-        shallowest = min(shallowest, positions[token])
+        shallowest, deepest = min(shallowest, positions[token]), max(deepest, positions[token])
     found = 0
     for start in range(0, first + count, PAGE):
-        needed = False
+        is_seen, is_hidden = False, start + PAGE > first + 1
         for key in range(start, start + PAGE):
-            needed |= (ends[key] > first) & (shallowest - positions[key] < window)
-        if needed:
-            pages[found] = start // PAGE
-            for offset in range(PAGE):
-                seen[0, found * PAGE + offset] = start + offset
-                seen[1, found * PAGE + offset] = positions[start + offset]
-                seen[2, found * PAGE + offset] = ends[start + offset]
+            is_seen |= (ends[key] > first) & (shallowest - positions[key] < window)
+            is_hidden |= (ends[key] < first + count) | (deepest - positions[key] >= window)
+        if is_seen:
+            pages[found], is_partial[start // PAGE] = start // PAGE, is_hidden
             found += 1
     return found
 
 
 @serial
-def _probabilities(
-    scores: Pointer, stride: int, block: Array, keys: Array, head: int,
-    pages: Array, seen: Array, tree: Array, first: int, count: int, window: int,
-) -> int:  # fmt: skip
-    """Fills `scores` with the block's attention weights, and returns how many pages they span."""
-    found, group = _find_pages(pages, seen, tree, first, count, window), block.shape[1]
-    dot_pages(scores, stride, block, count * group, keys, head, at(pages, 0), found)
-    indices, positions, ends = at(seen, 0), at(seen, seen.shape[1]), at(seen, 2 * seen.shape[1])
-    for row in range(count * group):
-        token = np.int32(first + row // group)
-        too_old, line = np.int32(tree[0, token] - window), at(scores, row * stride)
-        for i in range(found * PAGE):
-            visible = (indices[i] <= token) & (token < ends[i]) & (positions[i] > too_old)
-            line[i] = line[i] if visible else MINUS_INFINITY
-        softmax(line, found * PAGE)
-    return found
+def _mask(
+    scores: Array, rows: int, group: int, pages: Pointer, page_count: int,
+    is_partial: Array, tree: Array, first: int, window: int,
+) -> None:  # fmt: skip
+    for index in range(page_count):
+        start = pages[index] * PAGE
+        positions, ends = at(tree, start), at(tree, tree.shape[1] + start)
+        for token in range(first, first + rows // group if is_partial[pages[index]] else 0):
+            now, too_old = np.int32(token), np.int32(tree[0, token] - window)
+            hidden = np.uint32(0)
+            for i in range(PAGE):
+                is_hidden = (np.int32(start + i) > now) | (ends[i] <= now) | (positions[i] <= too_old)
+                hidden |= np.uint32(is_hidden) << np.uint32(i)
+            for row in range((token - first) * group, (token - first + 1) * group):
+                line = at(scores, row * STRIDE + index * PAGE)
+                for i in range(PAGE):
+                    line[i] = MINUS_INFINITY if np.uint32(hidden) & np.uint32(1 << i) else line[i]
 
 
 @parallel
 def _forward(
     out: Array, q: Array, keys: Array, values: Array,
-    tree: Array, first: int, scale: Any, window: int, workers: int,
+    log_totals: Array, tree: Array, first: int, scale: Any, window: int, workers: int,
 ) -> None:  # fmt: skip
     kv_heads, page_count, size, _ = keys.shape
     group = q.shape[1] // kv_heads
     step = max(1, BLOCK_ROWS // group)
     blocks = (len(q) + step - 1) // step
     for worker in prange(workers):
-        scores, stride = score_buffer(step * group, page_count)
-        pages, seen = np.empty(page_count, np.int64), np.empty((3, page_count * PAGE), np.int32)
-        queries = np.empty((step, group, size), np.float32)
+        pages, is_partial = np.empty(page_count, np.int64), np.empty(page_count, np.bool_)
+        scores = np.empty((step * group, STRIDE), np.float32)
+        weights = np.empty((step * group, STRIDE), keys.dtype)
+        tops, totals = np.empty(step * group, np.float32), np.empty(step * group, np.float32)
+        queries = np.empty((step, group, size), keys.dtype)
         mixed = np.empty((step, group, values.shape[3]), np.float32)
         for task in range(np.int64(worker), kv_heads * blocks, workers):
             head, token = task // blocks, task % blocks * step
-            count, p = min(step, len(q) - token), at(scores, 0)
-            gather_rows(queries, q, token, count, head, scale)
-            found = _probabilities(
-                p, stride, queries, keys, head, pages, seen, tree, first + token, count, window
-            )
-            mix_pages(mixed, count * group, p, stride, values, head, at(pages, 0), found * PAGE)
-            scatter_rows(out, mixed, token, count, head, ONE)
+            count = min(step, len(q) - token)
+            rows = count * group
+            gather_rows(queries, q, token, count, head)
+            found = _find_pages(pages, is_partial, tree, first + token, count, window)
+            for start in range(0, found, CHUNK_PAGES):
+                chunk, some = at(pages, start), min(found - start, CHUNK_PAGES)
+                dot_pages(scores, queries, rows, keys, head, chunk, some)
+                _mask(scores, rows, group, chunk, some, is_partial, tree, first + token, window)
+                weigh_chunk(weights, scores, rows, some * PAGE, scale, mixed, tops, totals, not start)
+                mix_pages(mixed, rows, weights, values, head, chunk, some * PAGE, start > 0)
+            scatter_rows(out, mixed, token, count, head, totals)
+            for row in range(rows):
+                log_total = tops[row] * scale + np.log(totals[row])
+                store(row_of(log_totals, token, head, group, row), 0, log_total)
+
+
+@serial
+def _transpose_block(target: Array, block: Array, rows: int) -> None:
+    (size, capacity), width = target.shape, block.shape[2]
+    for row in range(rows):
+        column, line = at(target, row), at(block, row * width)
+        for i in range(size):
+            column[i * capacity] = line[i]
 
 
 @serial
 def _add_to_pages(
-    target: Array, head: int, pages: Array, found: int,
-    weights: Pointer, stride: int, block: Array, rows: int,
-) -> None:  # fmt: skip
-    """target += weights.T @ block, for a target stored as [heads, pages, PAGE, width]."""
-    capacity, width = target.shape[1], target.shape[3]
-    for index in range(found):
-        page, a = (
-            at(target, (head * capacity + pages[index]) * PAGE * width),
-            at(weights, index * PAGE),
-        )
-        for column in range(0, width, COLUMNS):
-            c, b = at(page, column), at(block, column)
-            multiply_strip(c, width, a, 1, stride, b, width, PAGE, rows, True, b)
+    target: Array, pages: Pointer, page_count: int, transposed: Array, weights: Array, rows: int
+) -> None:
+    """target += transposed @ weights, for a target stored as [pages, size, PAGE]."""
+    a, (size, capacity) = at(transposed, 0), transposed.shape
+    for index in range(page_count):
+        for column in range(0, PAGE, COLUMNS):
+            c, b = at(target, pages[index] * size * PAGE + column), at(weights, index * PAGE + column)
+            multiply_strip(c, PAGE, a, capacity, 1, b, STRIDE, size, rows, True, b)
 
 
 @serial
-def _softmax_backward(gradient: Pointer, probabilities: Pointer, count: int) -> None:
-    mean = ZERO
+def _dot(first: Pointer, second: Pointer, count: int) -> Any:
+    total = ZERO
     for i in range(count):
-        mean += gradient[i] * probabilities[i]
+        total += load(first, i) * load(second, i)
+    return total
+
+
+@serial
+def _softmax_backward(
+    weights: Pointer, d_scores: Pointer, scores: Pointer, d_weights: Pointer,
+    count: int, scale: Any, log_total: Any, mean: Any,
+) -> None:  # fmt: skip
+    """Makes one row's weights again. `mean` is the weighted mean of all of its `d_weights`."""
     for i in range(count):
-        gradient[i] = probabilities[i] * (gradient[i] - mean)
+        weight = exp(scores[i] * scale - log_total)
+        store(weights, i, weight)
+        store(d_scores, i, weight * scale * (d_weights[i] - mean))
 
 
 @parallel
 def _backward(
-    d_q: Array, d_k: Array, d_v: Array, d_out: Array, q: Array,
+    d_q: Array, d_k: Array, d_v: Array, d_out: Array, out: Array, q: Array,
     keys: Array, keys_transposed: Array, values_transposed: Array,
-    tree: Array, first: int, scale: Any, window: int,
+    log_totals: Array, tree: Array, first: int, scale: Any, window: int,
 ) -> None:  # fmt: skip
-    copies, kv_heads, page_count, _, key_width = d_k.shape
+    (copies, kv_heads, page_count, size, _), value_size = d_k.shape, out.shape[2]
     group = q.shape[1] // kv_heads
     step = max(1, BLOCK_ROWS // group)
     for task in prange(kv_heads * copies):
-        head, copy = np.int64(task) // copies, np.int64(task) % copies
-        scores, stride = score_buffer(2 * step * group, page_count)
-        pages, seen = np.empty(page_count, np.int64), np.empty((3, page_count * PAGE), np.int32)
-        queries = np.zeros((step, group, key_width), np.float32)
-        d_queries = np.empty((step, group, key_width), np.float32)
-        d_mixed = np.zeros((step, group, d_v.shape[4]), np.float32)
+        head, copy, most = np.int64(task) // copies, np.int64(task) % copies, step * group
+        pages, is_partial = np.empty(page_count, np.int64), np.empty(page_count, np.bool_)
+        scores, d_weights = np.empty((most, STRIDE), np.float32), np.empty((most, STRIDE), np.float32)
+        weights, d_scores = np.empty((most, STRIDE), keys.dtype), np.empty((most, STRIDE), keys.dtype)
+        queries = np.empty((step, group, size), keys.dtype)
+        d_mixed = np.empty((step, group, value_size), keys.dtype)
+        queries_transposed = np.empty((size, most), keys.dtype)
+        d_mixed_transposed = np.empty((value_size, most), keys.dtype)
+        d_queries = np.empty((step, group, keys.shape[3]), np.float32)
+        means, ones = np.empty(most, np.float32), np.ones(most, np.float32)
+        d_keys, d_values = d_k[copy, head], d_v[copy, head]
+        d_keys.fill(0)
+        d_values.fill(0)
         for token in range(copy * step, len(q), copies * step):
             count = min(step, len(q) - token)
-            rows, p, d = count * group, at(scores, 0), at(scores, step * group * stride)
-            gather_rows(queries, q, token, count, head, scale)
-            gather_rows(d_mixed, d_out, token, count, head, ONE)
-            found = _probabilities(
-                p, stride, queries, keys_transposed, head,
-                pages, seen, tree, first + token, count, window,
-            )  # fmt: skip
-            dot_pages(d, stride, d_mixed, rows, values_transposed, head, at(pages, 0), found)
+            rows = count * group
+            gather_rows(queries, q, token, count, head)
+            gather_rows(d_mixed, d_out, token, count, head)
+            _transpose_block(queries_transposed, queries, rows)
+            _transpose_block(d_mixed_transposed, d_mixed, rows)
             for row in range(rows):
-                _softmax_backward(at(d, row * stride), at(p, row * stride), found * PAGE)
-            _add_to_pages(d_v[copy], head, pages, found, p, stride, d_mixed, rows)
-            _add_to_pages(d_k[copy], head, pages, found, d, stride, queries, rows)
-            mix_pages(d_queries, rows, d, stride, keys, head, at(pages, 0), found * PAGE)
-            scatter_rows(d_q, d_queries, token, count, head, scale)
+                line = row_of(out, token, head, group, row)
+                means[row] = _dot(at(d_mixed, row * value_size), line, value_size)
+            found = _find_pages(pages, is_partial, tree, first + token, count, window)
+            for start in range(0, found, CHUNK_PAGES):
+                chunk, some = at(pages, start), min(found - start, CHUNK_PAGES)
+                dot_pages(scores, queries, rows, keys_transposed, head, chunk, some)
+                _mask(scores, rows, group, chunk, some, is_partial, tree, first + token, window)
+                dot_pages(d_weights, d_mixed, rows, values_transposed, head, chunk, some)
+                for row in range(rows):
+                    _softmax_backward(
+                        at(weights, row * STRIDE), at(d_scores, row * STRIDE),
+                        at(scores, row * STRIDE), at(d_weights, row * STRIDE), some * PAGE,
+                        scale, row_of(log_totals, token, head, group, row)[0], means[row],
+                    )  # fmt: skip
+                _add_to_pages(d_values, chunk, some, d_mixed_transposed, weights, rows)
+                _add_to_pages(d_keys, chunk, some, queries_transposed, d_scores, rows)
+                mix_pages(d_queries, rows, d_scores, keys, head, chunk, some * PAGE, start > 0)
+            scatter_rows(d_q, d_queries, token, count, head, ones)
