@@ -7,6 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from strop.errors import StropError
+from strop.garbage import collector_paused
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -48,7 +49,8 @@ def infer(config: str | PathLike[str] | None = None, /, **options: Any) -> Resul
     from strop.options.inference import InferOptions
 
     parsed = parse_options(InferOptions, options, config)
-    from strop.inference.batch import run_inference
+    with collector_paused():
+        from strop.inference.batch import run_inference
 
     return run_inference(parsed)
 
@@ -59,7 +61,8 @@ def evaluate(config: str | PathLike[str] | None = None, /, **options: Any) -> Re
     from strop.options.inference import EvalOptions
 
     parsed = parse_options(EvalOptions, options, config)
-    from strop.inference.evaluation import run_evaluation
+    with collector_paused():
+        from strop.inference.evaluation import run_evaluation
 
     return run_evaluation(parsed)
 
@@ -76,7 +79,8 @@ def load(
 
     values = options if model is None else {"model": model, **options}
     parsed = parse_options(EngineOptions, values, config)
-    from strop.engine import load_engine
+    with collector_paused():
+        from strop.engine import load_engine
 
     return load_engine(parsed)
 
@@ -88,7 +92,8 @@ def export(config: str | PathLike[str] | None = None, /, **options: Any) -> Path
     from strop.options.export import ExportOptions
 
     parsed = parse_options(ExportOptions, options, config)
-    from strop.inference.export import run_export
+    with collector_paused():
+        from strop.inference.export import run_export
 
     return run_export(parsed)
 
@@ -99,6 +104,7 @@ def load_task(model: str | PathLike[str], **options: Any) -> Embedder | Classifi
     from strop.options.tasks import TaskOptions
 
     parsed = parse_options(TaskOptions, {"model": model, **options})
-    from strop.inference import tasks
+    with collector_paused():
+        from strop.inference import tasks
 
     return tasks.load_task(parsed)

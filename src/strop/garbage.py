@@ -1,21 +1,23 @@
-"""Keeps Python's garbage collector out of the way."""
+"""Keeps Python's garbage collector from slowing the start."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def making_lasting_objects() -> Iterator[None]:
-    """Importing torch and loading a model make a million objects, which collections would walk
-    through again and again, for a quarter of the time."""
-    if not gc.isenabled():
-        yield
-        return
+def collector_paused() -> Iterator[None]:
+    """For work that imports large libraries. Collections would walk through their million objects
+    again and again, for a fifth of the time."""
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()  # and back: they are then the oldest generation, without having been walked
-        gc.unfreeze()
-        gc.enable()
+        if was_enabled:
+            # Not each time: uncounted, later models would never bring on a full collection.
+            if len(sys.modules) > modules:
+                gc.freeze()  # and back: all is then in the oldest generation, without a walk
+                gc.unfreeze()
+            gc.enable()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from strop.cli.parser import Call
 from strop.console import printable, say
 from strop.errors import StropError
+from strop.garbage import collector_paused
 from strop.options import parse_options
 from strop.options.inference import ChatOptions
 
@@ -34,7 +35,8 @@ def run(call: Call) -> None:
 
 
 def talk(options: ChatOptions) -> None:
-    from strop.inference.chat import Chat
+    with collector_paused():
+        from strop.inference.chat import Chat
 
     chat, is_terminal, unanswered = Chat(options), sys.stdin.isatty(), 0
     if isinstance(sys.stdin, io.TextIOWrapper):

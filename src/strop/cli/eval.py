@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from strop.cli.parser import Call
 from strop.console import printable, stdout_to_stderr
+from strop.garbage import collector_paused
 from strop.options import parse_options
 from strop.options.inference import EvalOptions
 from strop.options.scaling import launched_size
@@ -23,7 +24,8 @@ _SHOWN_TEXTS = {"prompt": "prompt", "reference": "answer", "base_response": "bas
 
 def run(call: Call) -> None:
     options = parse_options(EvalOptions, call.options, call.config)
-    from strop.inference.evaluation import run_evaluation
+    with collector_paused():
+        from strop.inference.evaluation import run_evaluation
 
     with stdout_to_stderr() if "json" in call.switches else nullcontext():
         report = run_evaluation(options)

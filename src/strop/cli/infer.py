@@ -2,6 +2,7 @@ from strop.cli.chat import talk
 from strop.cli.eval import is_first_process, print_measures
 from strop.cli.parser import Call
 from strop.errors import StropError
+from strop.garbage import collector_paused
 from strop.options import parse_options
 from strop.options.inference import ChatOptions, InferOptions
 
@@ -11,7 +12,8 @@ _FOR_CHAT = {*ChatOptions.model_fields, "dataset_dir"}  # LLaMA-Factory's config
 def run(call: Call) -> None:
     options = parse_options(InferOptions, call.options, call.config)
     if options.dataset or options.val_dataset:
-        from strop.inference.batch import run_inference
+        with collector_paused():
+            from strop.inference.batch import run_inference
 
         if (metrics := run_inference(options).metrics) and is_first_process():
             print_measures(metrics)

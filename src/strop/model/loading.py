@@ -1,5 +1,6 @@
 """Loads a model for a job: its weights, its adapter, and the path that runs it."""
 
+import gc
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from transformers.utils import logging
 from strop.data.dataset import AddedTokens
 from strop.data.renderer import Renderer
 from strop.errors import StropError
+from strop.garbage import collector_paused
 from strop.kernels import Kernels, select_kernels
 from strop.kernels.layouts import Attention
 from strop.kernels.trials import Sizes, tried
@@ -41,6 +43,7 @@ from strop.ranks import ALONE, Ranks
 from strop.runs.source import Source, loading
 
 
+@collector_paused()
 def load_model(
     source: Source,
     renderer: Renderer,
@@ -64,6 +67,7 @@ def load_model(
     if if_fused != otherwise and options.infer_backend != "transformers" and not _bits(options):
         with suppress(UnsupportedError):
             return load(if_fused, fused_only=True)
+        gc.collect(0)  # the first try's weights
     return load(otherwise)
 
 

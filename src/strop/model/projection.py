@@ -88,7 +88,8 @@ class Projection:
             out = self.multiply(x)[0]
         if not self.biases:
             return out
-        return out + (torch.cat(self.biases) if self.biases[1:] else self.biases[0])
+        bias = torch.cat(self.biases) if self.biases[1:] else self.biases[0]
+        return out + bias if out.requires_grad or bias.requires_grad else out.add_(bias)
 
     @property
     def weights(self) -> list[Tensor]:

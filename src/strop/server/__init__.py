@@ -3,6 +3,7 @@
 import signal
 from contextlib import suppress
 
+from strop.garbage import collector_paused
 from strop.options.serving import ServeOptions
 from strop.server.address import api_key, listen
 
@@ -15,6 +16,7 @@ def serve(options: ServeOptions) -> None:
     with listen(options.host, options.port) as listener, suppress(KeyboardInterrupt):
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, signal.default_int_handler)
-        from strop.server.launch import launch  # slow, so a bad address is reported first
+        with collector_paused():
+            from strop.server.launch import launch  # slow, so a bad address is reported first
 
         launch(options, listener, key)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from strop.console import say
 from strop.data.preparation import Preparation
 from strop.errors import Stopped, StropError
+from strop.garbage import collector_paused
 from strop.options import TrainOptions
 from strop.options.scaling import launched_size
 from strop.ranks import ALONE, Ranks
@@ -91,7 +92,8 @@ def _check_inputs(
     ranks.first(partial(_check_folder, folder, resumes, options, source, preparation))
 
     def assemble() -> "Assembly":
-        from strop.training.assembly import Assembly
+        with collector_paused():
+            from strop.training.assembly import Assembly
 
         date = ranks.first(lambda: date_of(folder) if resumes else datetime.now())
         return Assembly(options, source, preparation, world, rewards, metrics, date, ranks)

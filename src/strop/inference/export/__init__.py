@@ -4,6 +4,7 @@ from pathlib import Path
 
 from strop.console import say
 from strop.data.renderer import Renderer
+from strop.garbage import collector_paused
 from strop.inference.export.gguf import GgufExport
 from strop.inference.export.hf import TransformersExport
 from strop.inference.export.publishing import check_room, publishing
@@ -11,6 +12,7 @@ from strop.options.export import ExportOptions
 from strop.runs.source import locate
 
 
+@collector_paused()
 def run_export(options: ExportOptions) -> Path:
     """All that can be refused is refused before any weights are loaded."""
     folder, source = Path(options.output_dir), locate(options)

@@ -60,7 +60,7 @@ class TransformersExport:
         self._save(merged, storage, draft)
         probe, scoring = merged.probe, merged.scoring if merged.head else None
         del merged
-        gc.collect()  # the copy that is read back takes its place
+        gc.collect(0)  # the copy that is read back takes its place
         written = Source(str(draft), None, self.source.trust_remote_code)
         with loading("that was exported"):
             tokenizer = AutoTokenizer.from_pretrained(

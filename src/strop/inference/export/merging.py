@@ -1,5 +1,6 @@
 """Loads a tuned model in fp32, and folds its adapter into its weights."""
 
+import gc
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ def merge(source: Source, renderer: Renderer) -> Merged:
     if origin and (origin.adapter or origin.base != source.base):
         with suppress(StropError):  # the export does not depend on it
             probe.starts.append(_outputs_of(origin, probe, scoring, head))
+        gc.collect(0)
     network = load_float32(source, scoring)
     adapter = None
     if source.adapter:

@@ -1,6 +1,7 @@
 """Models that read instead of write: embedders, classifiers and rerankers."""
 
 from strop.errors import StropError
+from strop.garbage import collector_paused
 from strop.inference.tasks.embedding import Embedder
 from strop.inference.tasks.files import ModelFiles
 from strop.inference.tasks.scoring import Classifier, GenerativeReranker, Reranker
@@ -16,6 +17,7 @@ def task_of(options: TaskOptions) -> TaskType:
     return ModelFiles(locate(options)).task if options.task_type == "auto" else options.task_type
 
 
+@collector_paused()
 def load_task(options: TaskOptions) -> Embedder | Classifier | Reranker:
     if options.int8_weights or options.speculative_model:
         raise StropError("int8_weights and speculative_model are for models that write text.")

@@ -1,12 +1,11 @@
 """Loads a Transformers model that reads, and never one with random weights in it."""
 
 import warnings
-from functools import partial
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -17,13 +16,10 @@ from transformers.utils import logging
 
 from strop.data.renderer import UNLIMITED
 from strop.errors import StropError
-from strop.kernels import Kernels
-from strop.kernels.reference import Matrix
 from strop.model.scores import ADAPTER_WEIGHTS
 from strop.runs.source import Source, find_file
 
 HEAD_WEIGHTS = ".classifier.weight", ".classifier.out_proj.weight", ".score.weight"
-MOST_PACKED = 10**9  # parameters: packed weights are a second copy
 
 
 def load_network(source: Source, dtype: torch.dtype, scores: bool) -> Any:
@@ -79,18 +75,3 @@ def count_positions(network: Any) -> int:
     table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
     skipped = getattr(table, "padding_idx", None)
     return (count if count > 0 else UNLIMITED) - (0 if skipped is None else skipped + 1)
-
-
-def pack_linear_layers(network: Any, kernels: Kernels) -> None:
-    """Each weight is laid out for the kernels once, instead of in every product."""
-    if network.num_parameters() > MOST_PACKED:
-        return
-    for layer in network.modules():
-        if type(layer) is nn.Linear and layer.weight.dtype is torch.float32:
-            matrix = kernels.prepare_matrix(layer.weight)
-            layer.forward = partial(_multiply, matrix, layer.bias)  # type: ignore[method-assign]
-
-
-def _multiply(matrix: Matrix, bias: Tensor | None, x: Tensor) -> Tensor:
-    out = matrix(x.reshape(-1, x.shape[-1]).contiguous())
-    return (out if bias is None else out.add_(bias)).unflatten(0, x.shape[:-1])

@@ -11,14 +11,18 @@ from strop.data.length import keep_end
 from strop.engine.host import Host
 from strop.errors import StropError, first_line
 from strop.inference.tasks.files import ModelFiles
-from strop.inference.tasks.network import count_positions, load_network, pack_linear_layers
+from strop.inference.tasks.network import count_positions, load_network
 from strop.inference.tasks.pooling import Pooling
 from strop.inference.tasks.task import Encoded, Item
 from strop.kernels import select_kernels
 from strop.model.decoder import rope_depends_on_length
 from strop.model.hardware import choose_device, fastest_dtype
+from strop.model.plugging import plug_projections
+from strop.model.projection import WeightVersion
 from strop.options.tasks import TaskOptions
 from strop.runs.source import loading
+
+MOST_PACKED = 10**9  # parameters: packed weights are a second copy
 
 
 class PlainReader:
@@ -82,8 +86,8 @@ class PlainReader:
             self.network.to(self._device)
             has_fixed_rope = not rope_depends_on_length(self.config.get_text_config())
             self._may_pad = has_fixed_rope and self._ignores_padding()
-        if self._device.type == "cpu":
-            pack_linear_layers(self.network, select_kernels(self._device, dtype))
+        if self._device.type == "cpu" and self.network.num_parameters() <= MOST_PACKED:
+            plug_projections(self.network, select_kernels(self._device, dtype), WeightVersion())
 
     def _tokenize(self, texts: list[str], truncate: bool) -> Encoded:
         cut = {"truncation": True, "max_length": self.longest} if truncate else {}

@@ -80,7 +80,11 @@ def dot_pages(
     for index in range(count):
         page, following = _page_and_next(transposed, head, pages, index, count)
         for column in range(0, PAGE, COLUMNS):
-            c, b, next_b = at(scores, index * PAGE + column), at(page, column), at(following, column)
+            c, b, next_b = (
+                at(scores, index * PAGE + column),
+                at(page, column),
+                at(following, column),
+            )
             multiply_strip(c, STRIDE, queries, width, 1, b, PAGE, rows, size, False, next_b)
 
 

@@ -152,7 +152,7 @@ def bits_float(_: Any, bits: Any) -> Any:
     return types.float32(types.uint32), emit
 
 
-class BrainFloat(ir.Type):
+class BrainFloat(ir.Type):  # type: ignore[misc]
     """LLVM's bf16, for which llvmlite has no class."""
 
     def _to_string(self) -> str:

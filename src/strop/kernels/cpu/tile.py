@@ -174,7 +174,9 @@ def _emit_bfloat16_tile(builder: Any, rows: int, arguments: list[Any]) -> None:
     bfloats = ir.VectorType(BFLOAT, COLUMNS)
     # The columns of each vector, in the order that x86 interleaves in one instruction.
     columns = [[i for i in range(COLUMNS) if i // 4 % 2 == half] for half in (0, 1)]
-    sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in (0, 1)] for _ in range(rows)]
+    sums = [
+        [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in (0, 1)] for _ in range(rows)
+    ]
 
     def take(first: Any, count: int) -> None:
         lines = [_SHORTS(None), _SHORTS(None)]

@@ -24,7 +24,6 @@ from strop.kernels.cpu.attention_steps import (
 from strop.kernels.cpu.paging import as_pages, as_transposed_pages, sum_transposed_pages
 from strop.kernels.cpu.scalars import (
     MINUS_INFINITY,
-    ONE,
     ZERO,
     Array,
     Pointer,
@@ -117,7 +116,9 @@ def _mask(
             now, too_old = np.int32(token), np.int32(tree[0, token] - window)
             hidden = np.uint32(0)
             for i in range(PAGE):
-                is_hidden = (np.int32(start + i) > now) | (ends[i] <= now) | (positions[i] <= too_old)
+                is_hidden = (
+                    (np.int32(start + i) > now) | (ends[i] <= now) | (positions[i] <= too_old)
+                )
                 hidden |= np.uint32(is_hidden) << np.uint32(i)
             for row in range((token - first) * group, (token - first + 1) * group):
                 line = at(scores, row * STRIDE + index * PAGE)
@@ -151,7 +152,9 @@ def _forward(
                 chunk, some = at(pages, start), min(found - start, CHUNK_PAGES)
                 dot_pages(scores, queries, rows, keys, head, chunk, some)
                 _mask(scores, rows, group, chunk, some, is_partial, tree, first + token, window)
-                weigh_chunk(weights, scores, rows, some * PAGE, scale, mixed, tops, totals, not start)
+                weigh_chunk(
+                    weights, scores, rows, some * PAGE, scale, mixed, tops, totals, not start
+                )
                 mix_pages(mixed, rows, weights, values, head, chunk, some * PAGE, start > 0)
             scatter_rows(out, mixed, token, count, head, totals)
             for row in range(rows):
@@ -176,7 +179,10 @@ def _add_to_pages(
     a, (size, capacity) = at(transposed, 0), transposed.shape
     for index in range(page_count):
         for column in range(0, PAGE, COLUMNS):
-            c, b = at(target, pages[index] * size * PAGE + column), at(weights, index * PAGE + column)
+            c, b = (
+                at(target, pages[index] * size * PAGE + column),
+                at(weights, index * PAGE + column),
+            )
             multiply_strip(c, PAGE, a, capacity, 1, b, STRIDE, size, rows, True, b)
 
 
@@ -212,8 +218,14 @@ def _backward(
     for task in prange(kv_heads * copies):
         head, copy, most = np.int64(task) // copies, np.int64(task) % copies, step * group
         pages, is_partial = np.empty(page_count, np.int64), np.empty(page_count, np.bool_)
-        scores, d_weights = np.empty((most, STRIDE), np.float32), np.empty((most, STRIDE), np.float32)
-        weights, d_scores = np.empty((most, STRIDE), keys.dtype), np.empty((most, STRIDE), keys.dtype)
+        scores, d_weights = (
+            np.empty((most, STRIDE), np.float32),
+            np.empty((most, STRIDE), np.float32),
+        )
+        weights, d_scores = (
+            np.empty((most, STRIDE), keys.dtype),
+            np.empty((most, STRIDE), keys.dtype),
+        )
         queries = np.empty((step, group, size), keys.dtype)
         d_mixed = np.empty((step, group, value_size), keys.dtype)
         queries_transposed = np.empty((size, most), keys.dtype)
