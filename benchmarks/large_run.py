@@ -11,7 +11,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from strop.runs.folder import COMPLETIONS, METRICS, RunWriter
+from strop.runs.folder import COMPLETIONS, METRICS
+from strop.runs.writer import RunWriter
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import Visitor, chromium, web_ui

@@ -16,7 +16,6 @@ import psutil
 
 from environments import (
     ENVIRONMENT_OF,
-    IN_STROPS_ENVIRONMENT,
     common_parser,
     python_for,
     require_tcmalloc,
@@ -69,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     names = [name for name in WORKLOADS if name != COMPILE]
     parser = common_parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    peers = [*ENVIRONMENT_OF, *IN_STROPS_ENVIRONMENT[1:]]
+    peers = [name for name in ENVIRONMENT_OF if name != "strop"]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     return parser.parse_args()
 

@@ -76,7 +76,7 @@ WORKLOADS = {
     "sft-long": replace(_SFT, rows=1, answers_joined=31),
     "grpo-short": Workload("grpo", ("trl",), max_new_tokens=16),
     "ppo": Workload("ppo", ("trl-old",), samples=1, rows=32, max_new_tokens=64),
-    "export": Workload("export", ("transformers",)),
+    "export": Workload("export", ("transformers", "swift")),
 }
 
 

@@ -1,8 +1,9 @@
 import json
+import time
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from swift import SftArguments, sft_main
+from swift import ExportArguments, SftArguments, export_main, sft_main
 from swift.callbacks import callbacks_map
 
 from contestants.step_timer import StepTimer
@@ -15,14 +16,8 @@ def sft(job: Job) -> tuple[int, float]:
     callbacks_map["step_timer"] = lambda *_, **__: timer
     data = Path(job.scratch, "rows.jsonl")
     data.write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in job.conversations))
-    model = job.model
-    if not Path(model).is_dir():
-        model = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     arguments = SftArguments(
-        model=model,
-        use_hf=True,
-        model_type="llama",
-        template="chatml",
+        **_model(job.model),
         dataset=[str(data)],
         dataset_shuffle=False,
         train_dataloader_shuffle=False,
@@ -46,3 +41,22 @@ def sft(job: Job) -> tuple[int, float]:
     )
     sft_main(arguments)
     return job.timed_sft_tokens(), sum(timer.seconds[job.workload.warmup_steps :])
+
+
+def export(job: Job) -> tuple[int, float]:
+    adapter = json.loads(Path(job.model, "adapter_config.json").read_text())
+    arguments = ExportArguments(
+        **_model(adapter["base_model_name_or_path"]),
+        adapters=[job.model],
+        merge_lora=True,
+        torch_dtype=job.dtype,
+        output_dir=f"{job.scratch}/merged",
+    )
+    export_main(arguments)
+    return 1, time.time() - job.started
+
+
+def _model(name: str) -> dict[str, object]:
+    if not Path(name).is_dir():
+        name = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    return {"model": name, "use_hf": True, "model_type": "llama", "template": "chatml"}

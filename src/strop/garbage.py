@@ -17,7 +17,7 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             # Not each time: uncounted, later models would never bring on a full collection.
-            if len(sys.modules) > modules:
+            if len(sys.modules) > modules and not gc.get_freeze_count():
                 gc.freeze()  # and back: all is then in the oldest generation, without a walk
                 gc.unfreeze()
             gc.enable()

@@ -9,6 +9,7 @@ from faults import jobs
 from faults.victims import refusal, succeeds
 from strop.runs.checkpoints import saved_steps
 from strop.runs.folder import Run
+from strop.runs.writer import RunWriter
 
 
 def cut(path, share=0.5):
@@ -68,6 +69,14 @@ def test_a_damaged_status_loses_neither_steps_nor_the_runs_options(stopped, fini
     assert jobs.learnt(stopped) == jobs.learnt(finished)
 
 
+def test_a_status_that_lost_its_steps_does_not_free_the_folder(stopped, finished, llama, rows):
+    cut(stopped / "status.json")
+    with pytest.raises(KeyboardInterrupt), RunWriter(stopped, resumes=True):
+        raise KeyboardInterrupt  # while the model loads
+    assert "or go on with resume" in refusal(*jobs.train(llama, rows, stopped, "grpo"))
+    assert Run(stopped).metrics == Run(finished).metrics
+
+
 @pytest.mark.slow
 def test_a_log_keeps_its_whole_lines(stopped, finished):
     lines = (stopped / "metrics.jsonl").read_bytes().splitlines(keepends=True)
@@ -87,9 +96,10 @@ def test_half_a_config_is_not_completed_with_defaults(stopped, rows):
 
 
 @pytest.mark.slow
-def test_a_damaged_final_model_is_made_again(finished, tmp_path):
+@pytest.mark.parametrize("damage", [cut, os.remove, lambda path: shutil.rmtree(path.parent)])
+def test_a_damaged_final_model_is_made_again(finished, tmp_path, damage):
     folder = shutil.copytree(finished, tmp_path / "run")
-    cut(folder / "final/adapter_model.safetensors")
+    damage(folder / "final/adapter_model.safetensors")
     assert "is damaged, and is made again" in succeeds(*resume(folder))
     assert jobs.learnt(folder) == jobs.learnt(finished)
 

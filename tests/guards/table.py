@@ -476,7 +476,7 @@ GUARDS = [
         "a bad merge is not noticed",
         "inference/export/hf.py",
         "probe.check(self._read_back(written, probe, scoring), storage)",
-        "Report(storage, 0.0, probe.effect)",
+        "Fidelity(storage, 0.0, probe.effect)",
         "inference/test_export.py::test_a_merge_that_loses_the_adapter_is_caught[hf]",
     ),
     Guard(

@@ -154,6 +154,9 @@ windows = st.sampled_from([NO_WINDOW, 1, 5, 40, 150])
 softcaps = st.sampled_from([0.0, 0.0, 2.0])
 LONG_FORK = TreeLayout(np.r_[:200, 130:200], np.repeat([270, 200, 270], [130, 70, 70]))
 
+# The second root is inside a block, some of whose rows see nothing in the first chunk of keys.
+TWO_LONG_ROOTS = TreeLayout(np.r_[:605, :560], np.repeat([605, 1165], [605, 560]))
+
 
 @each_dtype
 @given(
@@ -161,6 +164,8 @@ LONG_FORK = TreeLayout(np.r_[:200, 130:200], np.repeat([270, 200, 270], [130, 70
 )
 @example(layout=LONG_FORK, shape=(2, 1, 16, 16), window=NO_WINDOW, softcap=0.0, skipped=0)
 @example(layout=LONG_FORK, shape=(1, 1, 24, 40), window=150, softcap=2.0, skipped=0.3)
+@example(layout=TWO_LONG_ROOTS, shape=(1, 1, 9, 7), window=NO_WINDOW, softcap=0.0, skipped=0.5)
+@example(layout=TWO_LONG_ROOTS, shape=(2, 1, 16, 16), window=530, softcap=0.0, skipped=0.5)
 def test_tree_attention(dtype, layout, shape, window, softcap, skipped):
     heads, kv_heads, size, value_size = shape
     tokens, how = len(layout.ends), Attention(size**-0.5, window, softcap)
@@ -197,6 +202,14 @@ def test_paged_attention(dtype, lengths, shape, window, softcap):
     pages = np.random.default_rng(0).permutation(25).reshape(5, 5)
     steps = [(0, a) for a, _ in lengths], [(a, a + b) for a, b in lengths]
     check_paged_attention([(spans, pages) for spans in steps], shape, window, softcap, dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(("window", "softcap"), [(NO_WINDOW, 0.0), (513, 0.0), (600, 2.0)])
+def test_paged_attention_over_several_chunks_of_keys(dtype, window, softcap):
+    pages = np.random.default_rng(0).permutation(25)[None]
+    steps = [([span], pages) for span in [(0, 490), (490, 700), (700, 701)]]
+    check_paged_attention(steps, (1, 1, 9, 7), window, softcap, dtype)
 
 
 @each_dtype

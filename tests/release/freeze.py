@@ -13,7 +13,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import strop
-from strop.runs.folder import METRICS, RunWriter
+from strop.runs.folder import METRICS
+from strop.runs.writer import RunWriter
 from support import chat, sums, write_rows, write_tiny_model
 
 FROZEN = Path(__file__).with_name("frozen")

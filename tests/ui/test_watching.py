@@ -12,8 +12,8 @@ import pytest
 
 import strop
 from rollout_servers import until
-from strop.runs.folder import RunWriter
 from strop.runs.processes import identity_of
+from strop.runs.writer import RunWriter
 from strop.ui.jobs import Jobs
 from strop.ui.views.charts import charts, smoothed
 from strop.ui.views.runs import run_card

@@ -14,7 +14,7 @@ from strop.options.inference import EvalOptions
 from strop.options.scaling import launched_size
 
 if TYPE_CHECKING:
-    from strop.inference.intervals import Estimate
+    from strop.inference.intervals import Interval
     from strop.inference.measures import Measure
     from strop.inference.report import Report
 
@@ -64,7 +64,7 @@ def print_measures(measures: dict[str, Measure]) -> None:
     print("\nIn brackets: 95% confidence intervals, over rows.")
 
 
-def _shown(estimate: Estimate | None, sign: str = "") -> str:
+def _shown(estimate: Interval | None, sign: str = "") -> str:
     if estimate is None:
         return "-"
     form = f"{sign}.3f" if abs(estimate.value) < 1e6 else f"{sign}.3g"

@@ -7,7 +7,7 @@ import numpy as np
 
 from strop.engine.pages import cached_tokens
 from strop.engine.scheduler import Span
-from strop.kernels.layouts import PagedLayout
+from strop.kernels.layouts import PagedLayout, power_of_two
 
 FEWEST_PAGES = 32
 
@@ -21,8 +21,8 @@ class Pass:
     @classmethod
     def of(cls, spans: list[Span], wanted: list[int], virtual: int) -> Self:
         """With logits after the last `wanted` tokens of each span."""
-        most_pages = max(FEWEST_PAGES, *(len(span.sequence.pages) for span in spans))
-        pages = np.zeros((len(spans), 1 << (most_pages - 1).bit_length()), np.int64)  # few shapes
+        most_pages = power_of_two(max(len(span.sequence.pages) for span in spans), FEWEST_PAGES)
+        pages = np.zeros((len(spans), most_pages), np.int64)  # few shapes
         for row, span in zip(pages, spans, strict=True):
             row[: len(span.sequence.pages)] = span.sequence.pages
         layout = PagedLayout.of([(span.start, span.end) for span in spans], pages)

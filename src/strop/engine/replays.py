@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from strop.engine.passes import Pass
+from strop.kernels.layouts import power_of_two
 from strop.model import Model
 from strop.model.sharing import addresses
 
@@ -80,4 +81,4 @@ class GraphReplays(Replays):
 
 def bucket(sequences: int) -> int:
     """Padding costs little: a CPU skips it, and a GPU is busy reading the weights."""
-    return min(1 << (sequences - 1).bit_length(), sequences + -sequences % 32)
+    return min(power_of_two(sequences), sequences + -sequences % 32)

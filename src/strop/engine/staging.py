@@ -1,6 +1,5 @@
 """Writes the folders that outside engines load: merged adapters, and a trainer's updates."""
 
-import copy
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -12,13 +11,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from strop.errors import StropError, first_line
 from strop.model.adapters import WEIGHTS, load_adapter, read_adapter_config
 from strop.model.folding import fold, mergeable_config
-from strop.model.loading import load_network
+from strop.model.loading import load_network, outline_of
 from strop.model.scores import Scoring
 from strop.model.updates import WeightUpdate
 from strop.runs.source import Source, find_file, loading
@@ -107,11 +106,6 @@ def write_weights(update: WeightUpdate, base: Any, trust: bool, folder: Path) ->
         index = {"metadata": {}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return str(folder)
-
-
-def outline_of(config: Any, trust: bool) -> Any:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust)
 
 
 def _copies(named: Named, whole: Iterable[Tensor] = ()) -> Iterator[tuple[str, Tensor]]:

@@ -10,23 +10,23 @@ CONFIDENCE = 0.95
 Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 
-class Estimate(NamedTuple):
+class Interval(NamedTuple):
     value: float
     low: float | None  # a single row may give no interval
     high: float | None
 
 
-def mean(values: np.ndarray) -> Estimate:
+def mean(values: np.ndarray) -> Interval:
     """Wilson's interval for values of 0 or 1, and otherwise Student's."""
     value, count = float(values.mean()), len(values)
     if not is_binary(values):
         return _student(value, values - value)
     centre = (count * value + Z**2 / 2) / (count + Z**2)
     half = Z * math.sqrt(count * value * (1 - value) + Z**2 / 4) / (count + Z**2)
-    return Estimate(value, max(centre - half, 0.0), min(centre + half, 1.0))
+    return Interval(value, max(centre - half, 0.0), min(centre + half, 1.0))
 
 
-def difference(values: np.ndarray, others: np.ndarray) -> Estimate:
+def difference(values: np.ndarray, others: np.ndarray) -> Interval:
     """Paired. For values of 0 or 1 it is Agresti and Min's, which is never of width 0."""
     changes = values - others
     value = float(changes.mean())
@@ -35,18 +35,18 @@ def difference(values: np.ndarray, others: np.ndarray) -> Estimate:
     gains, losses, count = (changes > 0).sum() + 0.5, (changes < 0).sum() + 0.5, len(changes) + 2
     centre = float(gains - losses) / count
     half = Z * math.sqrt(gains + losses - (gains - losses) ** 2 / count) / count
-    return Estimate(value, max(centre - half, -1.0), min(centre + half, 1.0))
+    return Interval(value, max(centre - half, -1.0), min(centre + half, 1.0))
 
 
-def perplexity(losses: np.ndarray, tokens: np.ndarray) -> Estimate:
+def perplexity(losses: np.ndarray, tokens: np.ndarray) -> Interval:
     """Over all tokens. A row's tokens depend on each other, so the interval counts rows."""
     loss, *ends = _student(*_per_token(losses, tokens))
-    return Estimate(float(np.exp(loss)), *(end and float(np.exp(end)) for end in ends))
+    return Interval(float(np.exp(loss)), *(end and float(np.exp(end)) for end in ends))
 
 
 def perplexity_difference(
     own: tuple[np.ndarray, np.ndarray], other: tuple[np.ndarray, np.ndarray]
-) -> Estimate:
+) -> Interval:
     (loss, pulls), (other_loss, other_pulls) = _per_token(*own), _per_token(*other)
     first, second = np.exp(loss), np.exp(other_loss)
     return _student(float(first - second), first * pulls - second * other_pulls)
@@ -67,11 +67,11 @@ def _per_token(losses: np.ndarray, tokens: np.ndarray) -> tuple[float, np.ndarra
     return loss, (losses - loss * tokens) / tokens.mean()
 
 
-def _student(value: float, deviations: np.ndarray) -> Estimate:
+def _student(value: float, deviations: np.ndarray) -> Interval:
     if (count := len(deviations)) < 2:
-        return Estimate(value, None, None)
+        return Interval(value, None, None)
     half = _t_quantile(count - 1) * math.sqrt((deviations**2).sum() / (count - 1) / count)
-    return Estimate(value, value - half, value + half)
+    return Interval(value, value - half, value + half)
 
 
 def _t_quantile(freedom: int) -> float:

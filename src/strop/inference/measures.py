@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from strop.inference import intervals
-from strop.inference.intervals import Estimate
+from strop.inference.intervals import Interval
 
 ROUNDING = 1e-9
 
@@ -16,17 +16,17 @@ ROUNDING = 1e-9
 class Measure:
     """Over the rows that every model has a score for, so that the figures compare."""
 
-    model: Estimate | None  # None if no row has a score
+    model: Interval | None  # None if no row has a score
     rows: int
     left_out: int
-    base: Estimate | None = None
-    difference: Estimate | None = None
+    base: Interval | None = None
+    difference: Interval | None = None
     better: int | None = None  # rows
     worse: int | None = None
 
     def as_json(self) -> dict[str, Any]:
-        fields = {n: v._asdict() if isinstance(v, Estimate) else v for n, v in vars(self).items()}
-        own = fields.pop("model") or dict.fromkeys(Estimate._fields)
+        fields = {n: v._asdict() if isinstance(v, Interval) else v for n, v in vars(self).items()}
+        own = fields.pop("model") or dict.fromkeys(Interval._fields)
         return own | {name: value for name, value in fields.items() if value is not None}
 
 
@@ -85,12 +85,12 @@ def _rate(k: int, samples: int, passed: int) -> float:
     return intervals.pass_at(k, samples, passed) if samples >= k else np.nan
 
 
-def _mean(values: np.ndarray) -> Estimate:
+def _mean(values: np.ndarray) -> Interval:
     """The interval of a share stays within 0 and 1."""
     value, low, high = estimate = intervals.mean(values)
     if low is None or high is None or values.min() < 0 or values.max() > 1:
         return estimate
-    return Estimate(value, max(low, 0.0), min(high, 1.0))
+    return Interval(value, max(low, 0.0), min(high, 1.0))
 
 
 def _changes(gains: np.ndarray) -> tuple[int, int]:

@@ -54,6 +54,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def power_of_two(count: int, least: int = 1) -> int:
+    """The next one up."""
+    return max(1 << (count - 1).bit_length(), least)
+
+
 def stored_value_size(size: int) -> int:
     """A multiple of the widest strip that a CPU kernel reads."""
     return size + -size % 32

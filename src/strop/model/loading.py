@@ -1,5 +1,6 @@
 """Loads a model for a job: its weights, its adapter, and the path that runs it."""
 
+import copy
 import gc
 from contextlib import suppress
 from dataclasses import dataclass
@@ -196,6 +197,13 @@ def _add_noise(network: Any, options: TrainOptions) -> None:
         add_dropout(network, options.lora_dropout)
     if options.neftune_noise_alpha and options.applies("neftune_noise_alpha"):
         add_neftune(network, options.neftune_noise_alpha)
+
+
+def outline_of(config: Any, trust_remote_code: bool) -> Any:
+    """The network without its weights."""
+    with torch.device("meta"):
+        config = copy.deepcopy(config)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def load_network(

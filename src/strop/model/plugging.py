@@ -10,6 +10,8 @@ from transformers.activations import NewGELUActivation
 from strop.kernels import Kernels
 from strop.model.projection import Projection, WeightVersion, is_plain_linear
 
+_GELU = partial(gelu, approximate="tanh")
+
 
 class _Plugged:
     """In the place of a layer's `forward`."""
@@ -28,7 +30,7 @@ def plug_projections(network: Any, kernels: Kernels, version: WeightVersion) -> 
         if is_plain_linear(module) and "forward" not in vars(module):
             module.forward = _Plugged(module, kernels, version)
         elif type(module) is NewGELUActivation:  # GPT-2's, which takes eight passes
-            module.forward = partial(gelu, approximate="tanh")
+            module.forward = _GELU
         elif not hasattr(module, "adapter_layer_names") and not hasattr(module, "original_module"):
             for child in module.children():  # but PEFT's other layers are left whole
                 visit(child)
@@ -43,5 +45,6 @@ def plugged_projections(network: Any) -> dict[Any, Projection]:
 
 
 def unplug_projections(network: Any) -> None:
-    for layer in plugged_projections(network):
-        del layer.forward
+    for layer in network.modules():
+        if layer.forward is _GELU or isinstance(layer.forward, _Plugged):
+            del layer.forward

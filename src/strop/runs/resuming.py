@@ -1,5 +1,6 @@
 """`resume`: a run goes on with the options that it started with."""
 
+import json
 import os
 from collections.abc import Mapping
 from os import PathLike
@@ -18,6 +19,7 @@ from strop.options.scaling import RankOptions, SamplerOptions
 from strop.runs.checkpoints import saved_steps
 from strop.runs.damage import damage_in
 from strop.runs.folder import CONFIG, FINAL, STATUS, Progress, Run, check_config
+from strop.runs.source import SETTINGS
 
 # These don't change what is learnt, or are checked in other ways: the data by its fingerprint.
 # Code may change, since a reward that raised has to be mended.
@@ -58,9 +60,21 @@ def is_resumable(folder: Path) -> bool:
 def has_finished(folder: Path) -> bool:
     if Progress.of(folder).state != "finished":
         return False
-    if damage := damage_in(sorted((folder / FINAL).glob("*"))):
+    if damage := _missing_from(folder / FINAL) or damage_in(sorted((folder / FINAL).glob("*"))):
         say(f"The model in {folder / FINAL} is damaged, and is made again: {damage}.")
     return not damage
+
+
+def _missing_from(model: Path) -> str | None:
+    """As after a copy that stopped between two files."""
+    names = {path.name for path in model.glob("*")}
+    needed = {"config.json", "model.safetensors"}
+    if "adapter_config.json" in names:
+        needed = {"adapter_model.safetensors"}
+    elif (index := model / "model.safetensors.index.json").exists() and not damage_in([index]):
+        needed = {"config.json", *json.loads(index.read_bytes())["weight_map"].values()}
+    missing = {*needed, "tokenizer_config.json", SETTINGS} - names
+    return "it lacks some of its files" if missing else None
 
 
 def as_started(options: TrainOptions, folder: Path) -> TrainOptions:

@@ -22,9 +22,10 @@ from strop.rl.reward_model import RewardModel
 from strop.rl.rollouts import Collector
 from strop.rl.scoring import Scorer
 from strop.runs.curves import draw_curves
-from strop.runs.folder import CURVES, PROBLEMS, Run, RunWriter
+from strop.runs.folder import CURVES, PROBLEMS, Run
 from strop.runs.source import Source, locate
 from strop.runs.trackers import Trackers
+from strop.runs.writer import RunWriter
 from strop.training import sizing
 from strop.training.claiming import check_shared, claim_folder
 from strop.training.failures import explained

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from strop.errors import StropError
 from strop.ranks import Ranks
-from strop.runs.folder import STATUS, NullWriter, RunWriter
+from strop.runs.folder import STATUS
 from strop.runs.locking import locked_folder
 from strop.runs.replacing import move_aside
+from strop.runs.writer import NullWriter, RunWriter
 
 
 @contextmanager

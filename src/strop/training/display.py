@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from strop.console import excerpt, say
 from strop.runs.folder import VALIDATION, VALIDATION_COMPLETIONS, Run
-from strop.training.validation import Report
+from strop.training.validation import Findings
 
 SECONDS_BETWEEN_LINES = 5
 SHOWN_ANSWERS, SHOWN_ENDS = 4, (100, 55)
@@ -31,7 +31,7 @@ class Display:
         self.task = self.bar.add_task("starting", total=steps)
         self.recent: deque[dict[str, Any]] = deque(maxlen=20)
         self.last_line = -float("inf")
-        self.before: Report | None = None
+        self.before: Findings | None = None
         self.any_gradient = False
 
     def __enter__(self) -> "Display":
@@ -48,7 +48,7 @@ class Display:
         run = Run(folder)
         if scores := run.read_log(VALIDATION):
             answers = run.read_log(VALIDATION_COMPLETIONS)
-            self.before = Report(scores[0], [answer for answer in answers if not answer["step"]])
+            self.before = Findings(scores[0], [answer for answer in answers if not answer["step"]])
         self.any_gradient = any(step["grad_norm"] for step in run.metrics[:STEPS_WITHOUT_SIGNAL])
 
     def show_step(self, metrics: dict[str, Any]) -> None:
@@ -73,7 +73,7 @@ class Display:
         ):
             say("Nothing has been learnt so far: no prompt's completions differed in reward.")
 
-    def show_validation(self, step: int, result: Report, is_last: bool) -> None:
+    def show_validation(self, step: int, result: Findings, is_last: bool) -> None:
         score = _number(result.metrics[self.headline])
         self.before = self.before or result
         if is_last and step < self.steps:

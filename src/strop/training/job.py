@@ -18,12 +18,13 @@ from strop.ranks import ALONE, Ranks
 from strop.rl.environments import World
 from strop.rl.plugins import check_not_importing
 from strop.rl.reward_functions import load_reward_functions
-from strop.runs.folder import FINAL, Progress, Run, RunWriter, check_free, date_of, record_failure
+from strop.runs.folder import FINAL, Progress, Run, check_free, date_of
 from strop.runs.locking import TakenError
 from strop.runs.replacing import check_not_running, check_replaceable
 from strop.runs.resuming import as_started, has_finished, is_resumable
 from strop.runs.source import Source, locate
 from strop.runs.trackers import check_trackers
+from strop.runs.writer import RunWriter, record_failure
 from strop.training.dry_run.estimate import Estimate
 from strop.training.record import files_read
 

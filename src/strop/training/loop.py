@@ -18,16 +18,9 @@ from strop.runs.checkpoints import (
     saved_steps,
     set_aside_after,
 )
-from strop.runs.folder import (
-    COMPLETIONS,
-    FINAL,
-    METRICS,
-    VALIDATION,
-    VALIDATION_COMPLETIONS,
-    NullWriter,
-    RunWriter,
-)
+from strop.runs.folder import COMPLETIONS, FINAL, METRICS, VALIDATION, VALIDATION_COMPLETIONS
 from strop.runs.trackers import Trackers
+from strop.runs.writer import NullWriter, RunWriter
 from strop.training.checkpoints import restore_weights, write_checkpoint
 from strop.training.display import Display
 from strop.training.interrupts import Interrupts

@@ -8,8 +8,8 @@ from strop.data.preparation import Preparation
 from strop.data.reading import Origin
 from strop.options import TrainOptions
 from strop.rl.reward_functions import describe
-from strop.runs.folder import NullWriter, RunWriter
 from strop.runs.source import Source
+from strop.runs.writer import NullWriter, RunWriter
 
 _PATHS = ("dataset_dir", "chat_template", "reward_model")
 _CODE = ("reward_funcs", "eval_metrics", "tools")

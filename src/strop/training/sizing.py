@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from strop.data.dataset import Batches, Dataset
 from strop.engine import BuiltinEngine
@@ -12,6 +12,7 @@ from strop.errors import StropError
 from strop.kernels.layouts import PAGE
 from strop.model import Model
 from strop.model.hardware import choose_device, free_memory
+from strop.model.loading import outline_of
 from strop.options import EngineOptions, TrainOptions
 from strop.ranks import Ranks
 from strop.rl.sampler import Sampler
@@ -48,10 +49,9 @@ def fit_to_ranks(options: TrainOptions, source: Source, ranks: Ranks) -> TrainOp
         return options
     if options.fsdp is not None:
         return options
-    with loading(source.name), torch.device("meta"):
-        trust = {"trust_remote_code": source.trust_remote_code}
-        config = AutoConfig.from_pretrained(source.base, **trust)
-        count = AutoModelForCausalLM.from_config(config, **trust).num_parameters()
+    with loading(source.name):
+        config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
+        count = outline_of(config, source.trust_remote_code).num_parameters()
     each = 4 if options.dtype == "float32" else 2
     if options.tuner_type == "full":  # a master, its gradient, two moments and any reference
         each += 16 + each * bool(options.beta)

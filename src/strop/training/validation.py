@@ -20,7 +20,7 @@ CHUNK_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Report:
+class Findings:
     metrics: dict[str, Any]
     completions: list[dict[str, Any]] = field(default_factory=list)
 
@@ -32,22 +32,22 @@ class Validation:
     names: list[str]  # of the datasets that its rows come from
     extra: Collector | None  # for `eval_metrics`
 
-    def run(self) -> Report:
+    def run(self) -> Findings:
         stage = self.stage
-        report = Report(self._losses(stage) if isinstance(stage, OfflineStage) else {})
+        report = Findings(self._losses(stage) if isinstance(stage, OfflineStage) else {})
         if not (collect := stage.collect or self.extra):
             return report
         answers = self._answers(collect)
         if stage.collect:
             rollouts = answers.scored_by(stage.collect.scorer)
-            report = Report(rollouts.metrics, rollouts.records)
+            report = Findings(rollouts.metrics, rollouts.records)
         if not self.extra:
             return report
         judged = answers.scored_by(self.extra.scorer)
         scores = {
             re.sub("^reward/", "metric/", n): v for n, v in judged.metrics.items() if "/" in n
         }
-        return Report(report.metrics | scores, report.completions or judged.records)
+        return Findings(report.metrics | scores, report.completions or judged.records)
 
     def _losses(self, stage: OfflineStage) -> dict[str, Any]:
         overall, each = Means(), {}

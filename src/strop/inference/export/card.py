@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from strop.inference.export.checking import Report
+from strop.inference.export.checking import Fidelity
 from strop.inference.export.merging import origin_of
 from strop.model.scores import Scoring
 from strop.options.export import ExportOptions
@@ -24,7 +24,7 @@ def is_own_card(path: Path) -> bool:
 
 
 def write_card(
-    draft: Path, source: Source, options: ExportOptions, scoring: Scoring | None, report: Report
+    draft: Path, source: Source, options: ExportOptions, scoring: Scoring | None, report: Fidelity
 ) -> None:
     """Under a name that none of the user's own files has."""
     paths = [Path(options.output_dir, name) for name in _NAMES]
@@ -32,7 +32,7 @@ def write_card(
         (draft / free[0]).write_text(_card(source, scoring, report), encoding="utf-8")
 
 
-def _card(source: Source, scoring: Scoring | None, report: Report) -> str:
+def _card(source: Source, scoring: Scoring | None, report: Fidelity) -> str:
     run, base = run_of(source), (None if source.adapter else origin_of(source)) or source
     is_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base.base) and not Path(base.base).exists()
     task = "text-classification" if scoring else "text-generation"

@@ -22,7 +22,7 @@ AFFORDABLE = 0.1  # of the effect of tuning: what `auto` lets a smaller type cos
 _LIMITS = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1, "q8_0": 0.2, "q4_k_m": 0.6}
 
 
-class Report(NamedTuple):
+class Fidelity(NamedTuple):
     storage: str
     error: float  # these two are root mean squares, of logits or scores
     effect: float | None  # None if the model that tuning started from is not known
@@ -72,7 +72,7 @@ class Probe:
             )
         return False
 
-    def check(self, found: Tensor, storage: str) -> Report:
+    def check(self, found: Tensor, storage: str) -> Fidelity:
         error = _distance(found, self.tuned)
         if found.shape != self.tuned.shape or not error <= self._limit(storage):
             raise StropError(
@@ -88,7 +88,7 @@ class Probe:
             if not storage.startswith("q"):  # quantization adds noise, where this drops the update
                 raise StropError(f"{problem}. Leave the type at auto. Nothing was written.")
             say(f"{problem}: quantization changes it more than tuning did.")
-        return Report(storage, error, self.effect)
+        return Fidelity(storage, error, self.effect)
 
     def _limit(self, storage: str) -> float:
         return _LIMITS[storage] * _size(self.tuned)

@@ -18,7 +18,7 @@ from strop.data.renderer import Renderer
 from strop.data.templates.choice import PLAIN
 from strop.errors import StropError
 from strop.inference.export.card import is_own_card, write_card
-from strop.inference.export.checking import Probe, Report, check_pooling
+from strop.inference.export.checking import Fidelity, Probe, check_pooling
 from strop.inference.export.merging import Merged, load_float32, merge, origin_of
 from strop.inference.export.prompting import (
     CHATS,
@@ -54,7 +54,7 @@ class TransformersExport:
     def claims(path: Path) -> bool:
         return any(map(path.match, _FILES.split())) or is_own_card(path)
 
-    def write(self, draft: Path) -> Report:
+    def write(self, draft: Path) -> Fidelity:
         merged = merge(self.source, self.renderer)
         storage = self._storage(merged)
         self._save(merged, storage, draft)

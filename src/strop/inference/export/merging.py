@@ -8,13 +8,12 @@ import torch
 
 from strop.console import say
 from strop.data.renderer import Renderer
-from strop.engine.staging import outline_of
 from strop.errors import StropError
 from strop.inference.export.checking import Probe
 from strop.model.adapters import load_adapter, read_adapter_config
 from strop.model.folding import fold, mergeable_config
 from strop.model.hardware import free_memory
-from strop.model.loading import load_network
+from strop.model.loading import load_network, outline_of
 from strop.model.scores import Scoring, attach_head, saved_head
 from strop.runs.source import Source, find_file, loading, starting_model
 

@@ -1,7 +1,7 @@
-"""The one inner loop under every CPU matrix product and attention kernel.
+"""The inner loop under every CPU matrix product and attention kernel.
 
 It keeps a tile of up to `ROWS` x `COLUMNS` sums in vector registers. LLVM does not find that from
-plain loops, so the loop is written as portable vector IR, which it lowers for any processor.
+plain loops, so the loop is written as vector IR.
 
 B's element type selects the arithmetic: float32, bf16 (as uint16), pairs of int16 (as int32),
 pairs of int8 (as int16), or four int8 (as uint32). Beside a bf16 B, A is float32, or bf16 with a

@@ -15,8 +15,3 @@ def launch(
 
 def blocks(count: int, size: int) -> int:
     return -(-count // size)
-
-
-def power_of_two(count: int, least: int = 1) -> int:
-    """The next one up. A matrix product needs at least 16 along each side."""
-    return max(1 << (count - 1).bit_length(), least)

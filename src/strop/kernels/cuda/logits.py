@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strop.kernels.cuda.launching import launch, power_of_two
+from strop.kernels.cuda.launching import launch
+from strop.kernels.layouts import power_of_two
 from strop.kernels.transfers import to_device
 
 LARGEST_BLOCK = 8192

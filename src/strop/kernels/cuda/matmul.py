@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strop.kernels.cuda.launching import blocks, launch, power_of_two
+from strop.kernels.cuda.launching import blocks, launch
+from strop.kernels.layouts import power_of_two
 from strop.kernels.reference import Adapted, Factor, Int8Matrix, Matrix
 
 # Up to these sizes a product takes about as long as starting it, so one launch beats three.

@@ -23,8 +23,8 @@ from strop.kernels.cuda.attention_steps import (
     start_mixing,
     store_heads,
 )
-from strop.kernels.cuda.launching import blocks, launch, power_of_two
-from strop.kernels.layouts import Attention, LayerCache, PagedLayout
+from strop.kernels.cuda.launching import blocks, launch
+from strop.kernels.layouts import Attention, LayerCache, PagedLayout, power_of_two
 
 PAGE, _stored = tl.constexpr(layouts.PAGE), triton.constexpr_function(layouts.stored_value_size)
 # A task's columns. `IS_SHARED` also selects the second half of a token's parts.

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strop.kernels.cuda.launching import blocks, launch, power_of_two
+from strop.kernels.cuda.launching import blocks, launch
+from strop.kernels.layouts import power_of_two
 
 NORM_TILE = 2048  # values that a program has at once, unless one row is wider
 NORM_STEPS = 8  # tiles whose gradient for the weight a program adds up

@@ -10,7 +10,7 @@ from strop.model.hardware import choose_device
 from strop.options import TrainOptions
 from strop.ranks import ALONE, Ranks
 from strop.ranks.joining import take_gpu
-from strop.runs.folder import NullWriter
+from strop.runs.writer import NullWriter
 from strop.training import sizing
 from strop.training.assembly import Assembly
 from strop.training.dry_run.estimate import NO_SIGNAL, Estimate

@@ -12,7 +12,7 @@ from gguf.constants import GGML_QUANT_VERSION
 from strop.console import say
 from strop.data.renderer import Renderer
 from strop.errors import StropError
-from strop.inference.export.checking import Probe, Report
+from strop.inference.export.checking import Fidelity, Probe
 from strop.inference.export.gguf.architecture import Architecture
 from strop.inference.export.gguf.modelfile import modelfile
 from strop.inference.export.gguf.vocabulary import Vocabulary
@@ -57,7 +57,7 @@ class GgufExport:
     def claims(path: Path) -> bool:
         return path.name in (WEIGHTS, MODELFILE)
 
-    def write(self, draft: Path) -> Report:
+    def write(self, draft: Path) -> Fidelity:
         network, probe, *_ = merge(self.source, self.renderer)
         storage, path = self._storage(network, probe), draft / WEIGHTS
         if storage in _TYPES:
