@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+FEWEST_FROZEN = 1000  # objects, if the program has frozen its own. Python 3.12 freezes some anyway.
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -17,7 +19,7 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             # Not each time: uncounted, later models would never bring on a full collection.
-            if len(sys.modules) > modules and not gc.get_freeze_count():
+            if len(sys.modules) > modules and gc.get_freeze_count() < FEWEST_FROZEN:
                 gc.freeze()  # and back: all is then in the oldest generation, without a walk
                 gc.unfreeze()
             gc.enable()

@@ -16,6 +16,7 @@ from strop.engine.vllm.adapters import left_out, obstacle_in, rank_of, room_for,
 from strop.engine.vllm.arguments import start_vllm
 from strop.errors import StropError
 from strop.model.hardware import choose_device
+from strop.model.loading import outline_of
 from strop.model.updates import WeightUpdate
 from strop.options import EngineOptions, SamplingOptions
 from strop.runs.source import Source
@@ -135,7 +136,7 @@ class VllmEngine(OutsideEngine):
 
     @cached_property
     def _outline(self) -> Any:
-        return staging.outline_of(self.config, self.source.trust_remote_code)
+        return outline_of(self.config, self.source.trust_remote_code)
 
     def _hold(self, weights: str, adapter: str | None = None, is_whole: bool = True) -> None:
         """vLLM restarts if these weights have other shapes, or it has no room for the adapter."""
