@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from strop.kernels.buffers import empty_like
+
 
 class Passes(Protocol):
     """Each fills its first arguments. All tensors are contiguous."""
@@ -48,7 +50,7 @@ class _AddRmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, passes: Passes, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
-        out, total = x.new_empty(x.shape), x.new_empty(x.shape)
+        out, total = empty_like(x), empty_like(x)
         residual = None if residual is None else residual.contiguous()
         passes.add_norm(out, total, x.contiguous(), residual, weight, epsilon)
         if ctx:
@@ -59,7 +61,7 @@ class _AddRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
-        d_x, (_, _, has_residual, trains_weight, _) = torch.empty_like(total), ctx.needs_input_grad
+        d_x, (_, _, has_residual, trains_weight, _) = empty_like(total), ctx.needs_input_grad
         d_weight = ctx.passes.add_norm_backward(
             d_x, *map(Tensor.contiguous, gradients), total, weight, ctx.epsilon, trains_weight
         )
@@ -72,7 +74,9 @@ class _SplitAndRotate(torch.autograd.Function):
         ctx: Any, passes: Passes, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int
     ) -> tuple[Tensor, ...]:
         tokens, heads, size = qkv.shape
-        q, k, v = (qkv.new_empty(tokens, n, size) for n in (heads - 2 * kv_heads, *[kv_heads] * 2))
+        q, k, v = (
+            empty_like(qkv, tokens, n, size) for n in (heads - 2 * kv_heads, *[kv_heads] * 2)
+        )
         passes.rotate(qkv.contiguous(), q, k, v, cos, sin, False)
         if ctx:
             ctx.save_for_backward(cos, sin)
@@ -81,7 +85,7 @@ class _SplitAndRotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor | None, ...]:
-        d_qkv = d_parts[0].new_empty(ctx.shape)
+        d_qkv = empty_like(d_parts[0], *ctx.shape)
         ctx.passes.rotate(d_qkv, *map(Tensor.contiguous, d_parts), *ctx.saved_tensors, True)
         return None, d_qkv, None, None, None
 
@@ -89,7 +93,7 @@ class _SplitAndRotate(torch.autograd.Function):
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, gate_up: Tensor) -> Tensor:
-        out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        out = empty_like(gate_up, len(gate_up), gate_up.shape[1] // 2)
         passes.swiglu(out, gate_up := gate_up.contiguous())
         if ctx:
             ctx.save_for_backward(gate_up)
@@ -99,6 +103,6 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gate_up,) = ctx.saved_tensors
-        d_gate_up = torch.empty_like(gate_up)
+        d_gate_up = empty_like(gate_up)
         ctx.passes.swiglu_backward(d_gate_up, gradients[0].contiguous(), gate_up)
         return None, d_gate_up

@@ -6,6 +6,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
+from strop.kernels.buffers import empty_like
 from strop.kernels.cpu.attention_steps import (
     BLOCK_ROWS,
     CHUNK_PAGES,
@@ -41,7 +42,7 @@ from strop.kernels.layouts import PAGE, Attention, LayerCache, PagedLayout
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, layout: PagedLayout, how: Attention
 ) -> Tensor:
-    out = q.new_empty(*q.shape[:2], v.shape[2])
+    out = empty_like(q, *q.shape[:2], v.shape[2])
     keys, values = as_array(cache.keys), as_array(cache.values)
     _write(as_array(k), as_array(v), keys, values, layout.slots)
     _attend(

@@ -6,6 +6,7 @@ import numpy as np
 from numba import prange
 from torch import Tensor
 
+from strop.kernels.buffers import empty_like
 from strop.kernels.cpu.scalars import ONE, Array, as_array, at, copy_scaled, load, parallel, store
 from strop.kernels.cpu.tile import COLUMNS
 from strop.kernels.layouts import PAGE, pages_for
@@ -29,7 +30,7 @@ def as_transposed_pages(x: Tensor, dtype: Any) -> Array:
 
 def sum_transposed_pages(copies: Array, like: Tensor) -> Tensor:
     """Adds up several sets of transposed pages, into a tensor like the one that they are of."""
-    total = like.new_empty(like.shape)
+    total = empty_like(like)
     _sum_pages(as_array(total), copies)
     return total
 

@@ -8,6 +8,7 @@ from numba import prange
 from torch import Tensor
 
 from strop.kernels import reference
+from strop.kernels.buffers import empty_like
 from strop.kernels.cpu.rounding import BYTE_INPUTS, BYTE_WEIGHTS, SHORTS, rounded
 from strop.kernels.cpu.scalars import (
     ONE,
@@ -56,7 +57,7 @@ class PanelMatrix(Matrix):
         self.panels = self._pack(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = x.new_empty(len(x), self.outputs)
+        out = empty_like(x, len(x), self.outputs)
         _multiply(as_array(out), *self._input(x), *self.panels, *_NO_LOW_RANK, workers())
         return out
 
@@ -65,7 +66,7 @@ class PanelMatrix(Matrix):
         spans = _spans(second)
 
         def multiply(x: Tensor) -> tuple[Tensor, Tensor]:
-            inputs, out = self._input(x), x.new_empty(len(x), self.outputs)
+            inputs, out = self._input(x), empty_like(x, len(x), self.outputs)
             low = np.empty((len(x), len(first.weight)), np.float32)
             _multiply(low, *inputs, *narrow, *_NO_LOW_RANK, workers())
             _multiply(as_array(out), *inputs, *self.panels, low, wide, spans, workers())
@@ -99,7 +100,7 @@ def _by_rows(x: Tensor) -> Tensor:
     """`contiguous`, which in torch is slow for a transposed matrix."""
     if x.is_contiguous() or not x.T.is_contiguous():
         return x
-    rows = x.new_empty(x.shape)
+    rows = empty_like(x)
     _transpose(as_array(rows), as_array(x.T))
     return rows
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from strop.kernels.cpu.scalars import RECORDED_CALLS, Array
+from strop.kernels.buffers import RECORDED_CALLS
+from strop.kernels.cpu.scalars import Array
 
 _ALLOCATIONS = ("aten::empty", "aten::new_empty")
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output}

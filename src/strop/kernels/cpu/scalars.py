@@ -7,7 +7,6 @@ and either keeps LLVM from vectorizing. bf16 travels as uint16, which NumPy and 
 import math
 import zlib
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -21,6 +20,8 @@ from numba import types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, overload
 from torch import Tensor
+
+from strop.kernels.buffers import RECORDED_CALLS, empty
 
 Array = np.ndarray
 Pointer = Any
@@ -42,7 +43,6 @@ _SETTINGS: dict[str, Any] = {
     "nogil": True,
 }
 ZERO, ONE, MINUS_INFINITY = np.float32(0), np.float32(1), np.float32("-inf")
-RECORDED_CALLS = ContextVar[list[partial[Any]] | None]("recorded_calls", default=None)
 
 
 _SOURCES = sorted([*Path(__file__).parent.glob("*.py"), Path(__file__).parents[1] / "layouts.py"])
@@ -95,7 +95,7 @@ def use_torchs_thread_count() -> None:
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """Empty, and on a cache line, so that no vector straddles two. NumPy does not see to that."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    return torch.empty(size, dtype=torch.uint8).numpy().view(dtype).reshape(shape)
+    return empty([size], torch.uint8, torch.device("cpu")).numpy().view(dtype).reshape(shape)
 
 
 def as_array(tensor: Tensor) -> Array:

@@ -9,6 +9,7 @@ from numba import prange
 from torch import Tensor
 
 from strop.kernels import reference
+from strop.kernels.buffers import empty_like
 from strop.kernels.cpu.attention_steps import (
     BLOCK_ROWS,
     CHUNK_PAGES,
@@ -50,7 +51,7 @@ def tree_attention(q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, how: Att
 class TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tree: Array, how: Attention) -> Tensor:
-        out = q.new_empty(*q.shape[:2], v.shape[2])
+        out = empty_like(q, *q.shape[:2], v.shape[2])
         log_totals = np.empty((*q.shape[:2], 1), np.float32)
         settings = log_totals, tree, len(k) - len(q), np.float32(how.scale), how.window
         operand = operand_type(q.dtype)
@@ -63,7 +64,7 @@ class TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out = ctx.saved_tensors
-        operand, d_q = operand_type(q.dtype), q.new_empty(q.shape)
+        operand, d_q = operand_type(q.dtype), empty_like(q)
         transposed = [as_transposed_pages(part, operand) for part in (k, v)]
         # Workers that share a KV head each add to a copy of its gradients.
         copies = workers() // math.gcd(workers(), k.shape[1])
