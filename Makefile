@@ -13,7 +13,7 @@ FETCH := micromamba create --yes --quiet --override-channels --channel conda-for
 GPU_TESTS := tests/cuda tests/kernels/test_ops.py tests/model/test_parity.py \
 	tests/engine/test_generation.py tests/training/test_memory.py
 
-.PHONY: demo test test-slow test-triton test-guards gpu programs engines reference lint benchmark
+.PHONY: demo test test-slow test-triton test-oldest test-guards gpu programs engines reference lint benchmark
 
 demo: .venv/installed
 	.venv/bin/strop train examples/sums/grpo.yaml
@@ -27,6 +27,13 @@ test-slow: .venv/installed programs engines
 # The GPU's kernels without a GPU: run by Triton's interpreter, and compiled for sm_80 and sm_90.
 test-triton: .venv/installed
 	TRITON_INTERPRET=1 .venv/bin/pytest -q --numprocesses 2 tests/cuda tests/kernels/test_ops.py
+
+# The fast tests on the oldest Transformers that Strop supports.
+test-oldest:
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet "$(TORCH)"
+	.venv/oldest/bin/pip install --quiet --editable ".[dev]" "transformers==5.17.*"
+	.venv/oldest/bin/pytest -q -m "not slow" --numprocesses 2
 
 test-guards: .venv/installed
 	.venv/bin/python tests/guards/run.py

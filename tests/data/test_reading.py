@@ -63,7 +63,7 @@ def test_files_as_people_save_them(llama, tmp_path, name, saved):
     if saved == "on Windows":
         content = b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n")
     elif saved == "zipped":
-        name, content = f"{name}.gz", gzip.compress(content)
+        name, content = f"{name}.gz", gzip.compress(content, mtime=0)
     (tmp_path / name).write_bytes(content)
     assert brief(llama, tmp_path / name) == brief(llama, ROWS)
 
@@ -130,7 +130,7 @@ def test_a_list_is_read_in_blocks_of_any_size(rows, block):
         ("a.csv", b'prompt,output\na,b\n"c,d\ne,f\n', "line 3: a quotation mark"),
         ("a.csv", b"prompt,output,output\na,b,c\n", "'output' twice"),
         ("a.jsonl.gz", b"plain", "Can't read the dataset"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Can't read the dataset"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "Can't read the dataset"),
         ("a.parquet", b"plain", "Can't read the dataset"),
         ("a.xlsx", b"plain", "save it as one of"),
     ],
