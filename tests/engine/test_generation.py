@@ -69,7 +69,9 @@ def count_tokens_run(engine, monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_transformers(tiny, family):
     model = trainable_model(tiny(family))
-    expected = plain_greedy(plain_twin(model), PROMPTS, model.renderer.stop_ids)
+    # Where LongRoPE switches, Transformers 5.17 drops its cache and the earlier tokens with it.
+    settings = {"use_cache": family != "phi3"}
+    expected = plain_greedy(plain_twin(model), PROMPTS, model.renderer.stop_ids, **settings)
     roomy = engine_for(model, train_options("-"))
     assert greedy(roomy) == expected
     if FAMILIES[family][0] != "padded":
