@@ -3,15 +3,13 @@
 import triton
 import triton.language as tl
 
-from strop.kernels.layouts import power_of_two
-
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.constexpr_function
 def padded(size: int) -> int:
     """A head's size as the side of a matrix product."""
-    return power_of_two(size, 16)
+    return max(1 << (size - 1).bit_length(), 16)
 
 
 @triton.jit
