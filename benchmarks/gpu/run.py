@@ -1,20 +1,19 @@
 """Times Strop on one GPU: beside TRL, and against the hardware's limits. It needs no network."""
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
-from dataclasses import asdict, replace
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from importlib.util import find_spec
+from multiprocessing import get_context, set_forkserver_preload
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from shapes import LENGTHS, SHAPES, write_model
 from transformers import AutoConfig, AutoModelForCausalLM
-from trial import Trial
+from trial import Figures, Trial, measure
 
 PROMPT = 128
 # Dense bf16 FLOP/s and bytes/s, from the makers' data sheets, by a part of the card's name.
@@ -43,11 +42,6 @@ PLAN = {
     "decode": ["Llama-3-8B"],
     "capped": ["Llama-3-8B"],
 }
-
-
-class Figures(NamedTuple):
-    seconds: float
-    peak_bytes: int
 
 
 class Bench:
@@ -104,7 +98,8 @@ class Bench:
         if not find_spec("trl"):
             print("  TRL is not installed.")
             return bool(ours)
-        peers = [replace(trial, tool="trl", settings=one) for one in TRL_SETTINGS[trial.work]]
+        trial = replace(trial, tool="trl", timed_steps=1 if trial.work == "grpo" else 3)
+        peers = [replace(trial, settings=one) for one in TRL_SETTINGS[trial.work]]
         if ours and (best := min(filter(None, map(self._measure, peers)), default=None)):
             memory = (ours.peak_bytes - self.weight_bytes) / (best.peak_bytes - self.weight_bytes)
             print(
@@ -114,19 +109,15 @@ class Bench:
         return bool(ours)
 
     def _measure(self, trial: Trial) -> Figures | None:
-        command = [sys.executable, Path(__file__).with_name("trial.py"), json.dumps(asdict(trial))]
-        offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        done = subprocess.run(command, capture_output=True, text=True, env=offline)
         name = f"  {trial.tool} {trial.work} {trial.settings or ''}"
-        if done.returncode:
-            print(f"{name} failed:\n{done.stderr[-800:]}", flush=True)
+        try:
+            with ProcessPoolExecutor(1, get_context("forkserver")) as process:
+                figures = process.submit(measure, trial).result()
+        except Exception as error:
+            print(f"{name} failed: {error!r:.200}", flush=True)
             return None
-        figures = Figures(**json.loads(done.stdout.splitlines()[-1]))
-        print(f"{name}: {figures.seconds:.4g} s a step, {figures.peak_bytes / 2**30:.1f} GiB")
-        for line in done.stderr.splitlines():
-            if trial.tool == "strop" and ("slower" in line or "out of memory" in line):
-                print(f"    {line}")
-        sys.stdout.flush()
+        result = f"{name}: {figures.seconds:.4g} s a step, {figures.peak_bytes / 2**30:.1f} GiB"
+        print(result, *figures.setbacks, sep="\n    ", flush=True)
         return figures
 
 
@@ -148,6 +139,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments, failures = parse_arguments(), 0
+    # Trials are forked after the slow imports, which must therefore leave CUDA alone.
+    os.environ.update(HF_HUB_OFFLINE="1", PYTORCH_NVML_BASED_CUDA_CHECK="1", TQDM_DISABLE="1")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    set_forkserver_preload(
+        ["strop.training", "trl.trainer.sft_trainer", "trl.trainer.grpo_trainer"]
+    )
     for shape in SHAPES:
         if names := [name for name in arguments.only if shape in (arguments.shapes or PLAN[name])]:
             with tempfile.TemporaryDirectory() as folder:

@@ -37,7 +37,7 @@ def write_model(shape: str, folder: Path, device: str) -> None:
         max_position_embeddings=8192,
         bos_token_id=None,
         eos_token_id=EOS,
-        pad_token_id=EOS,
+        pad_token_id=None,  # its row would be zero, and Strop would train it
     )
     torch.manual_seed(0)
     with torch.device(device):

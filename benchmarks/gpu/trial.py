@@ -1,13 +1,15 @@
-"""One tool on one kind of work, in a process of its own. It prints its figures as JSON."""
+"""One tool on one kind of work. It patches that tool, so it needs a process of its own."""
 
-import json
-import sys
+import re
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
-from itertools import cycle, islice
-from typing import Any
+from io import StringIO
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import strop  # isort: skip  (before torch, as in the command)
 import torch
@@ -15,6 +17,12 @@ from shapes import EOS, conversations
 
 LORA_RANK, GROUP, LEARNING_RATE = 16, 8, 1e-5
 WARM_UP_STEPS = 2  # decoding has no adapter to add before the first update
+
+
+class Figures(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    setbacks: list[str]  # what Strop said of slower kernels, or of running out of memory
 
 
 @dataclass
@@ -25,7 +33,7 @@ class Trial:
     device: str
     prompt_length: int
     lengths: list[int]  # of one step's answers
-    timed_steps: int = 2
+    timed_steps: int = 3
     cap_bytes: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the tool's own
 
@@ -43,6 +51,10 @@ class Trial:
         if self.work == "grpo":
             return [{"prompt": [prompt]} for prompt, _ in turns]
         return [{"prompt": [prompt], "completion": [answer]} for prompt, answer in turns]
+
+    def lengths_at(self, step: int) -> list[int]:
+        """For TRL, which takes long to sample, and warms up as well on short answers."""
+        return self.lengths if step >= WARM_UP_STEPS else [n // 32 + 2 for n in self.lengths]
 
     def now(self) -> float:
         if self.device == "cuda":
@@ -127,23 +139,34 @@ def train_with_trl(trial: Trial, folder: str) -> list[float]:
         trainer = trl.GRPOTrainer(trial.model, reward, config, **parts)
         _set_lengths(trainer, trial)
     trainer.train()
-    assert trial.work == "sft" or trainer.state.num_input_tokens_seen == trial.tokens * trial.steps
+    tokens = sum(trial.prompt_length + n for i in range(trial.steps) for n in trial.lengths_at(i))
+    assert trial.work == "sft" or trainer.state.num_input_tokens_seen == tokens
     return [end - start for start, end in zip(starts, ends, strict=True)]
 
 
 def _set_lengths(trainer: Any, trial: Trial) -> None:
     """Random weights would never stop by themselves."""
+    from transformers.generation import ContinuousBatchingManager
+
     base = trainer.model.get_base_model()
-    generate, ends = (
-        base.generate,
-        trial.prompt_length + torch.tensor(trial.lengths).to(base.device),
-    )
+    generate, add_request = base.generate, ContinuousBatchingManager.add_request
 
-    def stop_in_time(token_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        scores[:, EOS] = torch.where(token_ids.shape[1] + 1 >= ends, 1e4, -torch.inf)
-        return scores
+    def generate_in_time(*arguments: Any, **named: Any) -> Any:
+        lengths = torch.tensor(trial.lengths_at(trainer.state.global_step), device=base.device)
 
-    base.generate = lambda *a, **named: generate(*a, **named, logits_processor=[stop_in_time])
+        def stop(token_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            is_due = lengths <= token_ids.shape[1] + 1 - trial.prompt_length
+            scores[:, EOS] = torch.where(is_due, 1e4, -torch.inf)
+            return scores
+
+        return generate(*arguments, **named, logits_processor=[stop])
+
+    def add_with_set_length(manager: Any, **named: Any) -> Any:
+        length = trial.lengths_at(trainer.state.global_step)[next(places)]
+        return add_request(manager, **named | {"max_new_tokens": length, "eos_token_id": -1})
+
+    places = cycle(range(len(trial.lengths)))
+    base.generate, ContinuousBatchingManager.add_request = generate_in_time, add_with_set_length
 
 
 def decode_with_strop(trial: Trial, _: str) -> list[float]:
@@ -166,18 +189,16 @@ def decode_with_strop(trial: Trial, _: str) -> list[float]:
         return [(trial.now() - start) / count] * trial.steps
 
 
-def main(trial: Trial) -> None:
+def measure(trial: Trial) -> Figures:
     on_gpu = trial.device == "cuda"
     if on_gpu and trial.cap_bytes:
         torch.cuda.set_per_process_memory_fraction(trial.cap_bytes / torch.cuda.mem_get_info()[1])
     run: Callable[[Trial, str], list[float]] = train_with_trl
     if trial.tool == "strop":
         run = decode_with_strop if trial.work == "decode" else train_with_strop
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = list(islice(run(trial, f"{folder}/run"), WARM_UP_STEPS, None))
+    said = StringIO()
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(said), redirect_stderr(said):
+        seconds = run(trial, f"{folder}/run")[WARM_UP_STEPS:]
     peak = torch.cuda.max_memory_allocated() if on_gpu else 0
-    print("\n" + json.dumps({"seconds": sum(seconds) / len(seconds), "peak_bytes": peak}))
-
-
-if __name__ == "__main__":
-    main(Trial(**json.loads(sys.argv[1])))
+    setbacks = re.findall(r".*(?:slower|out of memory).*", said.getvalue())
+    return Figures(statistics.median(seconds), peak, setbacks if trial.tool == "strop" else [])

@@ -103,6 +103,13 @@ def test_norm(dtype, width):
 
 
 @each_dtype
+@pytest.mark.parametrize(("tokens", "size"), [(3, 6), (40, 64)])
+def test_head_norms(dtype, tokens, size):
+    inputs = [torch.randn(tokens, 10, size), torch.randn(size), torch.randn(size)]
+    assert_same_op(lambda k, *a: k.normalize_heads(*a, 1e-5, 2), inputs, dtype)
+
+
+@each_dtype
 @pytest.mark.parametrize("size", [6, 64])
 def test_rope(dtype, size):
     angles = torch.randn(11, size // 2)

@@ -19,6 +19,7 @@ class Kernels:
     prepare_int8_matrix: Callable[..., Matrix] = reference.Int8Matrix
     transposed_product: Callable[..., Tensor] = reference.transposed_product
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = reference.add_rms_norm
+    normalize_heads: Callable[..., Tensor] = reference.normalize_heads
     split_and_rotate: Callable[..., tuple[Tensor, Tensor, Tensor]] = reference.split_and_rotate
     swiglu: Callable[..., Tensor] = reference.swiglu
     tree_attention: Callable[..., Tensor] = reference.tree_attention

@@ -76,6 +76,19 @@ def add_rms_norm(
     return weight * normalized.to(x.dtype), total
 
 
+def normalize_heads(
+    qkv: Tensor, q_weight: Tensor, k_weight: Tensor, epsilon: float, kv_heads: int,
+    norm: Callable[..., tuple[Tensor, Tensor]] = add_rms_norm,
+) -> Tensor:  # fmt: skip
+    """Applies an RMS norm to each head of q and k in [tokens, all heads, size]."""
+    *q_and_k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    parts = [
+        norm(part.flatten(0, 1), None, weight, epsilon)[0].to(qkv.dtype).view(part.shape)
+        for part, weight in zip(q_and_k, (q_weight, k_weight), strict=True)
+    ]
+    return torch.cat([*parts, v], dim=1)
+
+
 def split_and_rotate(
     qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -74,6 +74,11 @@ class Trials:
         width = self.sizes.width
         return self._both_ways(lambda *x: op(*x, 1e-5), (5, width), (5, width), (width,))
 
+    def normalize_heads(self, op: Callable[..., Tensor]) -> Sequence[Tensor]:
+        kv_heads, size = self.sizes.kv_heads, self.sizes.head_size
+        shapes = (5, self.sizes.heads + 2 * kv_heads, size), (size,), (size,)
+        return self._both_ways(lambda *x: [op(*x, 1e-5, kv_heads)], *shapes)
+
     def split_and_rotate(self, op: Callable[..., Sequence[Tensor]]) -> Sequence[Tensor]:
         sizes, angles = self.sizes, self._random(5, self.sizes.head_size // 2).float()
         shape = 5, sizes.heads + 2 * sizes.kv_heads, 2 * angles.shape[1]

@@ -34,10 +34,15 @@ def _is_llama_layer(layer: Any) -> bool:
     return (
         head_norms in (set(), {"q_norm", "k_norm"})
         and all(_is_rms_norm(getattr(layer, name)) for name in norms)
-        and all(_is_rms_norm(getattr(layer.self_attn, name)) for name in head_norms)
+        and all(_is_head_norm(layer.self_attn, name) for name in head_norms)
         and all(is_plain_linear(getattr(layer.self_attn, name)) for name in attention)
         and all(is_plain_linear(getattr(layer.mlp, name)) for name in mlp)
     )
+
+
+def _is_head_norm(attention: Any, name: str) -> bool:
+    norm = getattr(attention, name)
+    return _is_rms_norm(norm) and norm.weight.shape == (attention.head_dim,)
 
 
 def _is_rms_norm(module: nn.Module) -> bool:
@@ -80,24 +85,16 @@ class FusedLayer(nn.Module):
         """The layer's input is `x + residual`, and so is its output, for `rows` or for all."""
         kernels = self.kernels
         x, residual = _add_norm(kernels, x, residual, *self.norms[0])
-        qkv = self.qkv(x)
+        heads = self.qkv(x).view(len(x), -1, self.head_size)
         if self.head_norms:
-            qkv = self._normalize_heads(qkv)
-        heads = qkv.view(len(x), -1, self.head_size)
+            (q_weight, epsilon), (k_weight, _) = self.head_norms
+            heads = kernels.normalize_heads(heads, q_weight, k_weight, epsilon, self.kv_heads)
         q, k, v = kernels.split_and_rotate(heads, *rotation, self.kv_heads)
         x = attend(self.index, q, k, v, how).flatten(1)
         if rows is not None:
             x, residual = x[rows], residual[rows]
         x, residual = _add_norm(kernels, self.out(x), residual, *self.norms[1])
         return self.down(self.gate_up(x), through=kernels.swiglu), residual
-
-    def _normalize_heads(self, qkv: Tensor) -> Tensor:
-        *q_and_k, v = qkv.split(self.qkv.widths, dim=1)
-        parts = [
-            _add_norm(self.kernels, part.reshape(-1, len(weight)), None, weight, epsilon)[0]
-            for part, (weight, epsilon) in zip(q_and_k, self.head_norms, strict=True)
-        ]
-        return torch.cat([*(part.view(len(qkv), -1) for part in parts), v], dim=1)
 
 
 def _add_norm(

@@ -94,10 +94,12 @@ class Head:
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
     def logprobs(self, hidden: Tensor, targets: Targets, stop_ids: list[int]) -> Tensor:
-        chunks = []
-        for index, part in enumerate(hidden.split(self.chunk_rows)):
-            chosen = targets[index * self.chunk_rows : (index + 1) * self.chunk_rows]
-            if not torch.is_grad_enabled():
+        chunks, end = [], 0
+        parts = hidden.chunk(max(-(-len(hidden) // self.chunk_rows), 1))
+        for part in parts:
+            chosen, end = targets[end : end + len(part)], end + len(part)
+            # The last chunk's backward pass comes first, so keeping its logits costs no memory.
+            if not torch.is_grad_enabled() or (self.trainable and part is parts[-1]):
                 chunks.append(self._logprobs(part, chosen, stop_ids))
             elif self.trainable:
                 chunks.append(

@@ -3,9 +3,9 @@
 import ctypes
 import mmap
 import platform
-from functools import cache
+from functools import cache, partial
 
-from strop.kernels import Kernels
+from strop.kernels import Kernels, reference
 from strop.kernels.cpu import logits, matmul, paged_attention, panels, pointwise, tree_attention
 from strop.kernels.cpu.replay import record
 from strop.kernels.cpu.scalars import use_torchs_thread_count
@@ -17,12 +17,14 @@ HUGE_HEAP = 2_000_000_000
 def cpu_kernels() -> Kernels:
     use_torchs_thread_count()
     _tune_heap()
+    pointwise_kernels = pointwise_ops(pointwise)
     return Kernels(
         name="cpu",
         prepare_matrix=matmul.prepare_matrix,
         prepare_int8_matrix=matmul.prepare_int8_matrix,
         transposed_product=panels.transposed_product,
-        **pointwise_ops(pointwise),
+        **pointwise_kernels,
+        normalize_heads=partial(reference.normalize_heads, norm=pointwise_kernels["add_rms_norm"]),
         tree_attention=tree_attention.tree_attention,
         paged_attention=paged_attention.paged_attention,
         target_logprobs=logits.target_logprobs,

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from strop.kernels import reference
 from strop.kernels.cuda.launching import blocks, launch
 from strop.kernels.layouts import power_of_two
 from strop.kernels.reference import Adapted, Factor, Int8Matrix, Matrix
@@ -41,6 +42,12 @@ class CudaInt8Matrix(Int8Matrix):
         if not _can_fuse(self.weight, narrow, wide):
             return super().adapted(first, second)
         return lambda x: _fused(x, self.weight, self.scales, narrow, wide)
+
+
+def transposed_product(narrow: Tensor, wide: Tensor, first: int, count: int) -> Tensor:
+    if wide.dtype is torch.float32 or not wide.is_cuda:
+        return reference.transposed_product(narrow, wide, first, count)
+    return torch.mm(narrow.T.to(wide.dtype), wide.narrow(1, first, count), out_dtype=torch.float32)
 
 
 def _can_fuse(weight: Tensor, narrow: Tensor, wide: Tensor) -> bool:

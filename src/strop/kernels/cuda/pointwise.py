@@ -42,8 +42,16 @@ def _norm_tile(x: Tensor) -> dict[str, int]:
 
 
 @triton.jit
-def _inverse_rms(x: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def inverse_rms(x: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon)
+
+
+@triton.jit
+def through_norm(
+    d_unit: tl.tensor, unit: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The gradient of x, where unit = x * scale, and scale is x's inverse RMS."""
+    return scale * (d_unit - unit * (tl.sum(d_unit * unit, 1, keep_dims=True) / WIDTH))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -61,7 +69,7 @@ def _add_norm(
         summed = (summed.to(tl.float32) + added).to(summed.dtype)
     tl.store(total + at, summed, inside)
     wide, gain = summed.to(tl.float32), tl.load(weight + column, column < WIDTH).to(tl.float32)
-    tl.store(out + at, wide * _inverse_rms(wide, epsilon, WIDTH) * gain, inside)
+    tl.store(out + at, wide * inverse_rms(wide, epsilon, WIDTH) * gain, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -78,11 +86,10 @@ def _add_norm_backward(
         at, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
         x = tl.load(total + at, inside, 0.0).to(tl.float32)
         d = tl.load(d_out + at, inside, 0.0).to(tl.float32)
-        scale = tl.where(row < rows, _inverse_rms(x, epsilon, WIDTH), 0.0)
+        scale = tl.where(row < rows, inverse_rms(x, epsilon, WIDTH), 0.0)
         unit = x * scale
-        along_unit = tl.sum(d * gain * unit, 1, keep_dims=True) / WIDTH
         past_norm = tl.load(d_total + at, inside, 0.0).to(tl.float32)
-        tl.store(d_x + at, scale * (d * gain - unit * along_unit) + past_norm, inside)
+        tl.store(d_x + at, through_norm(d * gain, unit, scale, WIDTH) + past_norm, inside)
         d_gain += d * unit
     if shares is not None:
         share = tl.sum(d_gain, 0, keep_dims=True)

@@ -27,6 +27,7 @@ from strop.kernels.cuda.attention_steps import (
 from strop.kernels.cuda.launching import launch
 from strop.kernels.layouts import NO_WINDOW, Attention, TreeLayout
 
+LARGEST_BLOCK = 128
 _VARYING = ["tokens", "first", "stride", "window"]  # or each length could compile anew
 
 
@@ -62,26 +63,35 @@ def _launch(
     kernel: Any, own: tuple[Tensor, ...], q: Tensor, k: Tensor, v: Tensor,
     layout: TreeLayout, how: Attention,
 ) -> None:  # fmt: skip
-    row_bytes = max(q.shape[2], v.shape[2]) * q.itemsize
-    block = 64 if row_bytes <= 256 and q.itemsize == 2 else 32 if row_bytes <= 512 else 16
-    settings = len(k) - len(q), how.window, block, kernel is _backward_keys
+    block, step, warps, stages = _tiling(kernel, max(q.shape[2], v.shape[2]), q)
+    by_keys = kernel is _backward_keys
+    settings = len(k) - len(q), how.window, *((step, block) if by_keys else (block, step)), by_keys
     lists = layout.uploads.get(settings, partial(_block_lists, layout, *settings), q.device)
     tree = layout.uploads.get("tree", partial(_tree, layout), q.device)
     launch(
         kernel, (len(lists), q.shape[1]), *own, q, k, v, tree, lists,
         lists.shape[1], len(k), len(k) - len(q), how.window, how.scale,
         HEADS=q.shape[1], KV_HEADS=k.shape[1], SIZE=q.shape[2], VALUE_SIZE=v.shape[2],
-        SOFTCAP=float(how.softcap), WINDOWED=how.window != NO_WINDOW, BLOCK=block, num_stages=2,
+        SOFTCAP=float(how.softcap), WINDOWED=how.window != NO_WINDOW,
+        BLOCK=block, STEP=step, num_warps=warps, num_stages=stages,
     )  # fmt: skip
+
+
+def _tiling(kernel: Any, size: int, like: Tensor) -> tuple[int, int, int, int]:
+    """The tokens that a program owns, those that it meets in a step, its warps and its stages."""
+    row_bytes = size * like.itemsize
+    block = 64 if row_bytes <= 256 and like.itemsize == 2 else 32 if row_bytes <= 512 else 16
+    return block, block, 4, 2
 
 
 def _tree(layout: TreeLayout) -> np.ndarray:
     """Each token's end and position, and then a block's worth of tokens that nothing sees."""
-    return np.pad(np.stack([layout.ends, layout.positions], 1).astype(np.int32), ((0, 64), (0, 0)))
+    pairs = np.stack([layout.ends, layout.positions], 1).astype(np.int32)
+    return np.pad(pairs, ((0, LARGEST_BLOCK), (0, 0)))
 
 
 def _block_lists(
-    layout: TreeLayout, first: int, window: int, size: int, by_keys: bool
+    layout: TreeLayout, first: int, window: int, query_block: int, key_block: int, by_keys: bool
 ) -> np.ndarray:
     """A row for each block of queries (or keys), with the other side's blocks that it meets.
 
@@ -89,8 +99,8 @@ def _block_lists(
     two, and the partly visible ones between the last two.
     """
     tokens = len(layout.ends)
-    keys, queries = np.arange(0, tokens, size), np.arange(first, tokens, size)
-    start, last = queries[:, None], np.minimum(queries + size, tokens)[:, None] - 1
+    keys, queries = np.arange(0, tokens, key_block), np.arange(first, tokens, query_block)
+    start, last = queries[:, None], np.minimum(queries + query_block, tokens)[:, None] - 1
 
     def extremes(values: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
         return [pick.reduceat(values, starts) for pick in (np.minimum, np.maximum)]
@@ -99,7 +109,8 @@ def _block_lists(
     shallowest_key, deepest_key = extremes(layout.positions, keys)
     shallowest, deepest = (depth[:, None] for depth in extremes(layout.positions, queries))
     some = (keys <= last) & (start < latest_end) & (shallowest - deepest_key < window)
-    whole = (keys + size - 1 <= start) & (last < soonest_end) & (deepest - shallowest_key < window)
+    whole = (keys + key_block - 1 <= start) & (last < soonest_end)
+    whole &= deepest - shallowest_key < window
     kinds = 2 - some.astype(np.int8) - whole
     kinds = kinds.T if by_keys else kinds
     bounds = np.stack([3 + (kinds < kind).sum(1) for kind in range(3)], 1)
@@ -146,7 +157,7 @@ def _forward(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, tree: tl.tensor, lists: tl.tensor,
     stride: tl.tensor, tokens: tl.tensor, first: tl.tensor, window: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    SOFTCAP: tl.constexpr, WINDOWED: tl.constexpr, BLOCK: tl.constexpr,
+    SOFTCAP: tl.constexpr, WINDOWED: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     listed, head = lists + tl.program_id(0) * stride, tl.program_id(1)
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -155,7 +166,7 @@ def _forward(
     mixed, top, total = start_mixing(BLOCK, VALUE_SIZE)
     for partly in tl.static_range(2):
         for entry in range(tl.load(listed + partly), tl.load(listed + partly + 1)):
-            key = tl.load(listed + entry) * BLOCK + tl.arange(0, BLOCK)
+            key = tl.load(listed + entry) * STEP + tl.arange(0, STEP)
             keys, values = _load_keys(k, v, key, tokens, HEADS, KV_HEADS, SIZE, VALUE_SIZE)
             scores = scores_of(queries, tl.trans(keys), scale, SOFTCAP)
             if partly:
@@ -172,7 +183,7 @@ def _backward_queries(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, tree: tl.tensor, lists: tl.tensor,
     stride: tl.tensor, tokens: tl.tensor, first: tl.tensor, window: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    SOFTCAP: tl.constexpr, WINDOWED: tl.constexpr, BLOCK: tl.constexpr,
+    SOFTCAP: tl.constexpr, WINDOWED: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also fills `means`: for each query, the weighted mean of its weights' gradients."""
     listed, head = lists + tl.program_id(0) * stride, tl.program_id(1)
@@ -189,7 +200,7 @@ def _backward_queries(
     d_queries = tl.zeros((BLOCK, padded(SIZE)), tl.float32)
     for partly in tl.static_range(2):
         for entry in range(tl.load(listed + partly), tl.load(listed + partly + 1)):
-            key = tl.load(listed + entry) * BLOCK + tl.arange(0, BLOCK)
+            key = tl.load(listed + entry) * STEP + tl.arange(0, STEP)
             keys, values = _load_keys(k, v, key, tokens, HEADS, KV_HEADS, SIZE, VALUE_SIZE)
             scores = scores_of(queries, tl.trans(keys), scale, SOFTCAP)
             if partly:
@@ -207,7 +218,7 @@ def _backward_keys(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, tree: tl.tensor, lists: tl.tensor,
     stride: tl.tensor, tokens: tl.tensor, first: tl.tensor, window: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    SOFTCAP: tl.constexpr, WINDOWED: tl.constexpr, BLOCK: tl.constexpr,
+    SOFTCAP: tl.constexpr, WINDOWED: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Here scores are [keys, queries]."""
     listed, head = lists + tl.program_id(0) * stride, tl.program_id(1)
@@ -217,7 +228,7 @@ def _backward_keys(
     d_values = tl.zeros((BLOCK, padded(VALUE_SIZE)), tl.float32)
     for partly in tl.static_range(2):
         for entry in range(tl.load(listed + partly), tl.load(listed + partly + 1)):
-            row = tl.load(listed + entry) * BLOCK + tl.arange(0, BLOCK)
+            row = tl.load(listed + entry) * STEP + tl.arange(0, STEP)
             rows, inside = row * HEADS + head, first + row < tokens
             place, queries = head * (tokens - first) + row, load_heads(q, rows, inside, SIZE)
             scores = scores_of(keys, tl.trans(queries), scale, SOFTCAP)
