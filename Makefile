@@ -1,6 +1,5 @@
-PYTHON ?= python3
-# The release that the figures in docs/performance.md were measured with.
-TORCH ?= torch==2.13.0
+# Ray and vLLM, which the tests need, have no builds for a newer Python.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 # The runtimes that the slow tests load exports into, unless others are on PATH. Each gets its own
 # folder: side by side, Ollama would load llama.cpp's copy of ggml and crash.
 LLAMA_CPP ?= llama.cpp=9222=cpu*
@@ -31,7 +30,6 @@ test-triton: .venv/installed
 # The fast tests on the oldest Transformers that Strop supports.
 test-oldest:
 	$(PYTHON) -m venv .venv/oldest
-	.venv/oldest/bin/pip install --quiet "$(TORCH)"
 	.venv/oldest/bin/pip install --quiet --editable ".[dev]" "transformers==5.17.*"
 	.venv/oldest/bin/pytest -q -m "not slow" --numprocesses 2
 
@@ -67,6 +65,5 @@ benchmark: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet "$(TORCH)"
 	.venv/bin/pip install --quiet --editable ".[dev]"
 	touch $@

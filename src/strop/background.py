@@ -1,12 +1,9 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
+def in_background[T](work: Callable[[], T]) -> Future[T]:
     """On a daemon thread, so that work which never returns can't keep the program from ending."""
     future = Future[T]()
 
@@ -20,7 +17,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def finished(result: T) -> Future[T]:
+def finished[T](result: T) -> Future[T]:
     future = Future[T]()
     future.set_result(result)
     return future

@@ -1,9 +1,9 @@
 """A sample while it is being prepared: it still knows where its answers are."""
 
 from array import array
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-TokenIds: TypeAlias = "array[int]"  # of int32
+type TokenIds = array[int]  # of int32
 
 
 class Terminator(NamedTuple):

@@ -5,14 +5,12 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from strop.errors import StropError
 
-Item = TypeVar("Item")
 
-
-def wrap(item: Item) -> bytes | Item:
+def wrap[Item](item: Item) -> bytes | Item:
     """Rows from Python may hold what can't be pickled, such as a function. That stays as it is."""
     try:
         return pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
@@ -24,7 +22,7 @@ def unwrap(wrapped: Any) -> Any:
     return pickle.loads(wrapped) if isinstance(wrapped, bytes) else wrapped
 
 
-class Shelf(Generic[Item]):
+class Shelf[Item]:
     """The file has no name, so only this process writes it, and it goes with the process."""
 
     def __init__(self) -> None:

@@ -11,19 +11,17 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from strop.data.shelf import unwrap, wrap
 from strop.errors import StropError
 
-Batch = TypeVar("Batch")
-Result = TypeVar("Result")
 MOST_WORKERS = 16  # one process reads for them all
 FEWEST_BATCHES = 3  # fewer are done before workers have started
 _job: Callable[[Any], Any]
 
 
-def in_parallel(
+def in_parallel[Batch, Result](
     job: Callable[[Batch], Result], batches: Iterator[Batch]
 ) -> Generator[Result, None, None]:
     first = list(islice(batches, FEWEST_BATCHES))
@@ -49,7 +47,7 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
-def _finish(work: Future[Result] | Batch, job: Callable[[Batch], Result]) -> Result:
+def _finish[Result, Batch](work: Future[Result] | Batch, job: Callable[[Batch], Result]) -> Result:
     return work.result() if isinstance(work, Future) else job(work)
 
 

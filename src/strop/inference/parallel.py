@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from strop.options.inference import JobOptions
 from strop.options.scaling import launched_size
@@ -10,13 +9,11 @@ from strop.ranks import ALONE, Ranks
 from strop.ranks.joining import Seat, joined, take_gpu
 from strop.ranks.spawning import check_rereadable, run_on_ranks
 
-T = TypeVar("T")
-Given = TypeVar("Given", bound=JobOptions)
 PATIENCE = 30 * 86_400  # seconds. The first rank may be scoring, and a dead one is seen at once.
 GRACE = 10  # seconds for the others, once one has failed. They have nothing to save.
 
 
-def on_ranks(work: Callable[[Given, Ranks], T], options: Given) -> T:
+def on_ranks[Given: JobOptions, T](work: Callable[[Given, Ranks], T], options: Given) -> T:
     """Ranks exchange only lines, so their group is on the CPU whatever their device is."""
     if (launched_size() or options.nproc) == 1:
         return work(options, ALONE)
@@ -28,7 +25,9 @@ def on_ranks(work: Callable[[Given, Ranks], T], options: Given) -> T:
     return run_on_ranks(placed, options.nproc, "cpu", PATIENCE, GRACE)
 
 
-def _on_own_device(work: Callable[[Given, Ranks], T], options: Given, ranks: Ranks) -> T:
+def _on_own_device[Given: JobOptions, T](
+    work: Callable[[Given, Ranks], T], options: Given, ranks: Ranks
+) -> T:
     gpu = take_gpu(ranks.local_rank, ranks.local_size, options.device, _engine_width(options))
     return work(options.model_copy(update={} if gpu is None else {"device": f"cuda:{gpu}"}), ranks)
 

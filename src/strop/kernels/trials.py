@@ -70,6 +70,9 @@ class Trials:
 
     prepare_int8_matrix = prepare_matrix
 
+    def transposed_product(self, op: Callable[..., Tensor]) -> Sequence[Tensor]:
+        return [op(self._random(37, 48)[:, 16:32], self._random(37, 256), 64, 128)]
+
     def add_rms_norm(self, op: Callable[..., Sequence[Tensor]]) -> Sequence[Tensor]:
         width = self.sizes.width
         return self._both_ways(lambda *x: op(*x, 1e-5), (5, width), (5, width), (width,))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from strop.errors import StropError
 from strop.model.decoder import rope_depends_on_length
 from strop.ranks import Ranks
 
-T = TypeVar("T")
 _OF_AN_ADAPTER = re.compile(r"lora_|modules_to_save|trainable_tokens")
 
 
@@ -52,7 +51,7 @@ class Shards(nn.Module):
             unit.gathered = _call
             register_fsdp_forward_method(unit, "gathered")
 
-    def forward(self, work: Callable[..., T], *arguments: Any) -> T:
+    def forward[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Anything that runs the network goes through here, equally often on every rank."""
         result = work(*arguments)
         if torch.is_grad_enabled() and isinstance(result, Tensor):
@@ -65,5 +64,5 @@ class Shards(nn.Module):
             unit.reshard()
 
 
-def _call(work: Callable[..., T], *arguments: Any) -> T:
+def _call[T](work: Callable[..., T], *arguments: Any) -> T:
     return work(*arguments)

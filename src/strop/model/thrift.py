@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
@@ -11,8 +10,6 @@ from strop.errors import NO_MEMORY
 from strop.model.decoder import Decoder
 from strop.model.hardware import give_memory_back
 from strop.model.head import FEWEST_CHUNK_ROWS, Head
-
-Result = TypeVar("Result")
 
 
 class Thrift:
@@ -34,7 +31,7 @@ class Thrift:
         self._decoder.checkpoint_activations()
         self._checkpoints = True
 
-    def retrying(
+    def retrying[Result](
         self, passes: Callable[[], Result], undo: Callable[[], None] = lambda: None
     ) -> Result:
         while True:

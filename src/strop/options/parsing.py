@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,11 +16,10 @@ from strop.options.data import TokenizerOptions
 from strop.options.foreign import translate
 from strop.options.foreign.names import NATIVE, foreign_keys, is_known
 
-Schema = TypeVar("Schema", bound=Options)
 _ONLY_READ = "dataset", "val_dataset"  # a file may have any name, and rows are checked one by one
 
 
-def parse_options(
+def parse_options[Schema: Options](
     schema: type[Schema], values: Mapping[str, Any], config: str | PathLike[str] | None = None
 ) -> Schema:
     """`values` override what the YAML or JSON file `config` says. Both may use other tools'
@@ -49,7 +48,9 @@ def unknown_option(name: str, schema: type[Options]) -> str:
     return f"Unknown option '{name}'.{suggestion(name, known)}"
 
 
-def check_options(schema: type[Schema], values: dict[str, Any], keys: dict[str, str]) -> Schema:
+def check_options[Schema: Options](
+    schema: type[Schema], values: dict[str, Any], keys: dict[str, str]
+) -> Schema:
     """`keys` are what the user wrote for the options that they did not call by name."""
     for name, value in values.items():
         if name not in _ONLY_READ and not _is_unicode(value):

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from strop.errors import StropError, first_line
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-T = TypeVar("T")
-Error = TypeVar("Error", bound=BaseException)
 BUCKET_BYTES = 2**26
 
 
@@ -25,7 +23,7 @@ class RankLostError(StropError):
         return RankLostError(f"Another rank has stopped: {first_line(error):.300}")
 
 
-def agreed(error: Error) -> Error:
+def agreed[Error: BaseException](error: Error) -> Error:
     """Marks an error that all ranks raise at the same point, so that collectives stay safe."""
     vars(error)["is_agreed"] = True
     return error
@@ -46,7 +44,7 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
@@ -57,7 +55,7 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def each[T](self, work: Callable[[], T]) -> list[T]:
         """Gathers what `work` returns. If one rank meets a StropError, all raise it."""
         try:
             outcome: T | StropError = work()
@@ -72,11 +70,11 @@ class Ranks:
             results.append(found)
         return results
 
-    def first(self, work: Callable[[], T]) -> T:
+    def first[T](self, work: Callable[[], T]) -> T:
         """The first rank does the work, and all get the result."""
         return self.each(lambda: work() if self.is_first else None)[0]  # type: ignore[return-value]
 
-    def in_turns(self, work: Callable[[], T]) -> T:
+    def in_turns[T](self, work: Callable[[], T]) -> T:
         """On each host, one rank at a time. Each keeps its own result."""
         own: list[T] = []
         for turn in range(max(self.gather(self.local_size))):

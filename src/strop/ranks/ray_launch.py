@@ -12,14 +12,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from strop.errors import Stopped, StropError, install_hint
 from strop.options.scaling import RankOptions
 from strop.ranks.group import Ranks
 from strop.ranks.spawning import Child, Surroundings, packed, passing_signals, surroundings
 
-T = TypeVar("T")
 PATIENCE = 600  # seconds to wait for free devices, or for a node to be replaced
 _SENT = re.compile(
     "(STROP|HF|HUGGING_FACE|TRANSFORMERS|TOKENIZERS|WANDB|MLFLOW|VLLM|SGLANG|NCCL|GLOO|TORCH"
@@ -47,7 +46,7 @@ class Plan:
     probe: Path  # a file that shows whether a node sees the output's folder
 
 
-def run_on_ray(
+def run_on_ray[T](
     work: Callable[[Ranks, bool], T], options: RankOptions, device: str, output: Path
 ) -> T:
     """As `run_on_ranks`. `work` is also told whether Ray has restarted it."""

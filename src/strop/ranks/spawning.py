@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 import psutil
@@ -21,7 +21,6 @@ from strop.errors import Stopped, StropError, first_line
 from strop.ranks.group import RankLostError, Ranks
 from strop.ranks.variables import thread_share
 
-T = TypeVar("T")
 Surroundings = tuple[list[str], str | None]
 GRACE = 120  # seconds in which the others may save, once a rank has failed
 _STOPS = signal.SIGINT, signal.SIGTERM
@@ -65,7 +64,7 @@ class Child:
         self.process.communicate()
 
 
-def run_on_ranks(
+def run_on_ranks[T](
     work: Callable[[Ranks], T], count: int, device: str, timeout: float, grace: float | None = None
 ) -> T:
     """What `work` returns on the first rank, or the error that ended the ranks."""

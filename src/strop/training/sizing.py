@@ -1,7 +1,7 @@
 """Fills in the options that were left to Strop. The run's config then records the choices."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformers import AutoConfig
@@ -18,7 +18,6 @@ from strop.ranks import Ranks
 from strop.rl.sampler import Sampler
 from strop.runs.source import Source, loading
 
-Some = TypeVar("Some", bound=EngineOptions)
 WEIGHT_SHARE = (
     0.6  # of a device. Above it, the weights and what training keeps of them are sharded.
 )
@@ -97,7 +96,7 @@ def fit_to_engine(options: TrainOptions, sampler: Sampler) -> TrainOptions:
     return _with_defaults(options, {"kv_cache_tokens": min(sizes)})
 
 
-def _with_defaults(options: Some, defaults: dict[str, Any]) -> Some:
+def _with_defaults[Some: EngineOptions](options: Some, defaults: dict[str, Any]) -> Some:
     unset = {name: value for name, value in defaults.items() if getattr(options, name) is None}
     return options.model_copy(update=unset)
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_address
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ from strop.engine.remote.transports import Group, TransportError, gpu_of, share
 from strop.errors import StropError
 from strop.model.hardware import choose_device
 from strop.options import TrainOptions
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ class Sender:
         link.call("/group/join", own | {"backend": backend})
         return self._result(joining)
 
-    def _result(self, future: Future[Result]) -> Result:
+    def _result[Result](self, future: Future[Result]) -> Result:
         try:
             return future.result(max(self._link.patience, 0))
         except (TransportError, TimeoutError) as error:

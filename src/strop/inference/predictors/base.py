@@ -2,7 +2,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from strop.console import say
 from strop.data.conversation import Conversation
@@ -12,7 +12,6 @@ from strop.options.engines import OutsideOptions
 from strop.options.inference import JobOptions
 from strop.runs.folder import Record
 
-Item = TypeVar("Item")
 Line = tuple[int, Record]
 
 
@@ -57,7 +56,7 @@ def too_long(tokens: int, limit: int) -> StropError:
     return StropError(f"too long: it has {tokens:,} tokens, and the limit is {limit:,}.")
 
 
-def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def chunks[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -25,7 +25,6 @@ from strop.kernels.buffers import RECORDED_CALLS, empty
 
 Array = np.ndarray
 Pointer = Any
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _TARGET = numba.config.CPU_FEATURES or get_host_cpu_features()  # type: ignore[attr-defined]
 FEATURES = frozenset(_TARGET.split(","))
@@ -49,13 +48,13 @@ _SOURCES = sorted([*Path(__file__).parent.glob("*.py"), Path(__file__).parents[1
 _SOURCE_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 
-def _compiled(function: Function, **settings: Any) -> Function:
+def _compiled[Function: Callable[..., Any]](function: Function, **settings: Any) -> Function:
     # Numba's cache watches only a function's own file, but kernels inline code from other files.
     function.__qualname__ += f"_{_SOURCE_DIGEST:x}"
     return cast(Function, numba.njit(**_SETTINGS, **settings)(function))
 
 
-def serial(function: Function) -> Function:
+def serial[Function: Callable[..., Any]](function: Function) -> Function:
     return _compiled(function)
 
 

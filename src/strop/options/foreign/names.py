@@ -2,16 +2,14 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import TypeVar
 
 from strop.options.foreign.table import COMBINED, LACKING, NO_EFFECT, RENAMED, SWITCHES
 from strop.options.schema import TrainOptions
 
 NATIVE = TrainOptions.model_fields
-Value = TypeVar("Value")
 
 
-def beside(table: Mapping[str, dict[str, Value]], own: Collection[str]) -> dict[str, Value]:
+def beside[Value](table: Mapping[str, dict[str, Value]], own: Collection[str]) -> dict[str, Value]:
     """The entries for a command that has the options `own`."""
     return {key: v for option in table if option in own for key, v in table[option].items()}
 

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import TypeVar
 
 from strop.console import say
 from strop.errors import StropError
@@ -19,13 +18,11 @@ from strop.training.dry_run.rehearsal import Rehearsal
 from strop.training.failures import explained
 from strop.training.sampling import samples_elsewhere, with_own_engine
 
-T = TypeVar("T")
-
 
 class _UnstartedRanks(Ranks):
     """They would all find what this process finds."""
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return [value] * self.size
 
 
