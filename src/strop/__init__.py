@@ -25,6 +25,9 @@ __all__ = ["StropError", "evaluate", "export", "infer", "load", "load_task", "tr
 # many short kernels of a step then crawl whenever another program wants a core.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+# Setups for some mirrors of the Hub set this to decades, which overflows in the Hub's HTTP client.
+if (_timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT", "")).isdecimal():
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(_timeout), 86400))
 
 
 @overload

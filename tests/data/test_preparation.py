@@ -97,7 +97,7 @@ def test_packing_counts_packs(llama):
 
 def test_workers_give_what_one_process_does(roomy, monkeypatch):
     rows = [*sums(9), {"question": "?"}, TOOL_USE, sums(1)[0] | {"check": lambda: 1}, *sums(3)]
-    results = []
+    results, others = [], set(psutil.Process().children())
     for size in (100, 2):
         monkeypatch.setattr("strop.data.reading.batches.BATCH_ROWS", size)
         data, renderer, problems = prepare(roomy, rows, skip_bad_rows=True)
@@ -107,7 +107,7 @@ def test_workers_give_what_one_process_does(roomy, monkeypatch):
     assert "<tool_call>" in results[1][-1]
     with pytest.raises(StropError, match="row 9: nothing to train on"):
         prepare(roomy, rows)
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= others
 
 
 def test_rewards_get_cells_that_cannot_be_pickled(llama):
