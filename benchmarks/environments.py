@@ -84,7 +84,8 @@ def source_of(name: str) -> Path:
     if not (folder / "ready").exists():
         print(f"Fetching the source of {name}", file=sys.stderr)
         flags = "--no-deps", "--no-compile", "--upgrade", f"--target={folder}"
-        _install(Path(sys.executable), *flags, f"{name}=={SOURCES[name]}")
+        wheel = "--python-version=3.12", "--only-binary=:all:"  # SGLang has none for 3.14
+        _install(Path(sys.executable), *flags, *wheel, f"{name}=={SOURCES[name]}")
         (folder / "ready").touch()
     return folder / name
 
