@@ -135,6 +135,7 @@ def without_permission(llama, rows, stopped, finished):
         jobs.export(stopped, empty),
         jobs.infer(llama, stopped / "rows.jsonl", empty),
         ["data", stopped / "config.yaml"],
+        [*jobs.infer(llama, rows, empty.with_name("open")), "--metric", f"{stopped}/rewards.py:a"],
     ):
         assert "Permission denied" in refusal(*words)
     stopped.chmod(0o755)

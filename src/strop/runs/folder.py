@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from strop.errors import StropError
 from strop.options.config_file import read_config
+from strop.paths import exists
 from strop.runs.locking import TakenError
 
 FORMAT_VERSION = 1
@@ -72,7 +73,7 @@ class Run:
     def read_log(self, name: str) -> list[Record]:
         path = self.path / name
         # What follows the last newline is a line that is still being written.
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        lines = path.read_bytes().split(b"\n")[:-1] if exists(path) else []
         try:
             return [json.loads(line) for line in lines]
         except ValueError:

@@ -16,6 +16,7 @@ from strop.options.parsing import check_options
 from strop.options.progress import CheckpointOptions
 from strop.options.reporting import ReportOptions
 from strop.options.scaling import RankOptions, SamplerOptions
+from strop.paths import exists
 from strop.runs.checkpoints import saved_steps
 from strop.runs.damage import damage_in
 from strop.runs.folder import CONFIG, FINAL, STATUS, Progress, Run, check_config
@@ -45,7 +46,7 @@ def parse_training(values: Mapping[str, Any], config: str | PathLike[str] | None
     is_complete = config or {"model", "dataset"} <= values.keys()
     resumes = plain(values.get("resume")) not in (None, False)  # a flag's value is still text
     if resumes and values.get("output_dir") and not is_complete:
-        if not (folder / CONFIG).exists() and values.keys() <= {"resume", "output_dir"}:
+        if not exists(folder / CONFIG) and values.keys() <= {"resume", "output_dir"}:
             raise StropError(f"There is no run to resume in {folder}.")
         if (folder / CONFIG).exists() and "model_name_or_path" not in values:
             check_config(folder)
@@ -54,7 +55,7 @@ def parse_training(values: Mapping[str, Any], config: str | PathLike[str] | None
 
 
 def is_resumable(folder: Path) -> bool:
-    return (folder / STATUS).exists()
+    return exists(folder / STATUS)
 
 
 def has_finished(folder: Path) -> bool:

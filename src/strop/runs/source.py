@@ -10,6 +10,7 @@ from typing import Any
 
 from strop.errors import StropError, first_line
 from strop.options.data import TokenizerOptions
+from strop.paths import exists
 from strop.runs.damage import damage_in
 from strop.runs.folder import CHECKPOINTS, CONFIG, FINAL, STATUS, Run, check_format
 
@@ -143,7 +144,7 @@ def _damage_of(folder: Path) -> str | None:
 
 def _folder_or_hub_name(model: str) -> str:
     path = Path(model)
-    if (path / STATUS).exists():
+    if exists(path / STATUS):
         if not (path / FINAL).is_dir():
             raise StropError(
                 f"The run {model} has not finished. Name one of its checkpoints, or resume it."

@@ -10,6 +10,7 @@ from strop.data.layouts.messages import CALL, Tags
 from strop.data.reading.files import CATALOG
 from strop.errors import StropError, first_line
 from strop.limits import load_json, read_small
+from strop.paths import exists
 
 _ONLY_IF_DECLARED = ("system", "system_prompt", "history", "tools")
 _ROLE_TAGS = {
@@ -56,7 +57,7 @@ def read_catalog(folder: Path) -> dict[str, Any]:
     """Empty if the folder has none."""
     path = folder / CATALOG
     try:
-        catalog = load_json(read_small(path)) if path.exists() else {}
+        catalog = load_json(read_small(path)) if exists(path) else {}
     except (OSError, ValueError) as error:
         raise StropError(f"Can't read {path}: {first_line(error)}.") from None
     if not isinstance(catalog, dict):

@@ -16,6 +16,7 @@ from strop.data.reading.hub import read_hub
 from strop.data.reading.row import Row
 from strop.errors import StropError, suggestion
 from strop.options import DataOptions
+from strop.paths import exists
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([^@]+))?(?:@(.+))?")
 
@@ -96,7 +97,7 @@ def _local(
     path: Path, spelling: Spelling, default_split: str, output: Path | None
 ) -> Origin | None:
     folder, mark, split = str(path).rpartition("@")
-    if path.exists():
+    if exists(path):
         paths = files_in(path, None, default_split, output) if path.is_dir() else [path]
     elif mark and folder and Path(folder).is_dir():
         paths = files_in(Path(folder), split, default_split, output)

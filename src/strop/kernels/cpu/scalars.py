@@ -5,6 +5,7 @@ and either keeps LLVM from vectorizing. bf16 travels as uint16, which NumPy and 
 """
 
 import math
+import multiprocessing
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -86,8 +87,11 @@ def workers() -> int:
 
 def use_torchs_thread_count() -> None:
     """Numba would take every logical processor, and would make torch do so too."""
-    threads = torch.get_num_threads()
+    threads, method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
+    # With the default method, Numba makes a lock that needs a process to watch it.
+    multiprocessing.set_start_method("spawn", force=True)
     numba.set_num_threads(workers())
+    multiprocessing.set_start_method(method, force=True)
     torch.set_num_threads(threads)
 
 
