@@ -14,6 +14,9 @@ GPU_TESTS := tests/cuda tests/kernels/test_ops.py tests/model/test_parity.py \
 
 .PHONY: demo test test-slow test-triton test-oldest test-guards gpu programs engines reference lint benchmark
 
+# Tests start hundreds of processes, and each would compile Strop's source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 demo: .venv/installed
 	.venv/bin/strop train examples/sums/grpo.yaml
 

@@ -44,6 +44,7 @@ QUIET = {
     # Or bitsandbytes, which PEFT imports, would look for a kernel on the hub.
     "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
     "MASTER_ADDR": "127.0.0.1",
+    "PYTHONDONTWRITEBYTECODE": "",  # pip compiles the peers, but not Strop's editable source
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
