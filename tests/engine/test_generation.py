@@ -141,17 +141,24 @@ def sampled(engine, prompts=PROMPTS, **settings):
     return [[completion.token_ids for completion in group] for group in groups]
 
 
+@pytest.fixture(scope="module")
+def drawn_without_limits(model):
+    return sampled(engine_for(model, train_options("-")))
+
+
 @given(
     cache=st.integers(130, 600),
     step=st.integers(1, 200),
     batch=st.integers(1, 20),
     overlaps=st.booleans(),
 )
-def test_scheduling_never_changes_what_a_seed_draws(model, cache, step, batch, overlaps):
+def test_scheduling_never_changes_what_a_seed_draws(
+    model, drawn_without_limits, cache, step, batch, overlaps
+):
     limits = {"kv_cache_tokens": cache, "max_step_tokens": step, "max_batch_size": batch}
     engine = engine_for(model, train_options("-", **limits))
     engine.overlaps = overlaps
-    assert sampled(engine) == sampled(engine_for(model, train_options("-")))
+    assert sampled(engine) == drawn_without_limits
     assert_all_pages_came_back(engine)
 
 

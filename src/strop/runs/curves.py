@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _METRICS = "loss", "reward", "accuracy", "kl", "learning_rate", "grad_norm"
 _MOST_POINTS = 500  # about a panel's width in pixels
 _MOST_MARKERS = 50
+# Within a panel. A layout engine would take twice as long as the drawing.
+_PLOT_AREA = 0.19, 0.16, 0.76, 0.73
 
 Points = list[tuple[int, float]]
 
@@ -34,10 +36,14 @@ def plot_curves(run: Run) -> "Figure":
     names = [name for name in _METRICS if name == "loss" or any(curves[name])]
     columns = 2 if len(names) == 4 else min(len(names), 3)
     rows = math.ceil(len(names) / columns)
-    figure = Figure(figsize=(4.5 * columns, 3.2 * rows), layout="constrained")
-    for position, name in enumerate(names, 1):
+    figure = Figure(figsize=(4.5 * columns, 3.2 * rows))
+    for position, name in enumerate(names):
         first = figure.axes[0] if figure.axes else None
-        axes = figure.add_subplot(rows, columns, position, sharex=first, title=name, xlabel="step")
+        row, column = divmod(position, columns)
+        left, bottom, width, height = _PLOT_AREA
+        corner = (column + left) / columns, (rows - 1 - row + bottom) / rows
+        area = *corner, width / columns, height / rows
+        axes = figure.add_axes(area, sharex=first, title=name, xlabel="step")
         _draw_panel(axes, *curves[name])
     return figure
 
