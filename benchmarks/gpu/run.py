@@ -142,9 +142,9 @@ def main() -> int:
     # Trials are forked after the slow imports, which must therefore leave CUDA alone.
     os.environ.update(HF_HUB_OFFLINE="1", PYTORCH_NVML_BASED_CUDA_CHECK="1", TQDM_DISABLE="1")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    set_forkserver_preload(
-        ["strop.training", "trl.trainer.sft_trainer", "trl.trainer.grpo_trainer"]
-    )
+    peers = ["trl.trainer.sft_trainer", "trl.trainer.grpo_trainer"]
+    starts_cuda = find_spec("bitsandbytes")  # which TRL imports if it can
+    set_forkserver_preload(["strop.training", *([] if starts_cuda else peers)])
     for shape in SHAPES:
         if names := [name for name in arguments.only if shape in (arguments.shapes or PLAN[name])]:
             with tempfile.TemporaryDirectory() as folder:

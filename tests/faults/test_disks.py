@@ -129,12 +129,19 @@ def without_permission(llama, rows, stopped, finished):
     assert "Permission denied. Choose" in refusal(*resume)
     assert jobs.contents(stopped) == before
     assert strop.load(stopped / "checkpoints/step-4", dtype="float32").model
+    (shards := empty.with_name("shards")).mkdir()
+    (shards / "open.jsonl").symlink_to(rows)
+    (shards / "shut.jsonl").symlink_to(stopped / "metrics.jsonl")
     stopped.chmod(0)
     for words in (
         resume,
         jobs.export(stopped, empty),
         jobs.infer(llama, stopped / "rows.jsonl", empty),
         ["data", stopped / "config.yaml"],
+        *(
+            jobs.infer(llama, data, empty.with_name("open"))
+            for data in (shards, shards / "*.jsonl")
+        ),
         [*jobs.infer(llama, rows, empty.with_name("open")), "--metric", f"{stopped}/rewards.py:a"],
     ):
         assert "Permission denied" in refusal(*words)

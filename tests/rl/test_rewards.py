@@ -436,3 +436,11 @@ time.sleep(100)
         while not (started := list(tmp_path.iterdir())) and runner.poll() is None:
             time.sleep(0.01)
     assert not any(psutil.pid_exists(int(pid)) for pid in started[0].name.split())
+
+
+def test_annotations_may_name_what_is_not_imported(score, tmp_path):
+    (path := tmp_path / "typed.py").write_text(
+        "def length(completions: Sequence[str]) -> Scores:\n"
+        "    return [len(turns[0]['content']) for turns in completions]\n"
+    )
+    assert list(score(f"{path}:length").totals) == [2, 2]

@@ -41,7 +41,10 @@ class Host:
         if self._python and not shutil.which(self._python):
             raise StropError(f"{PYTHON_VARIABLE} is {self._python}, which is no program.")
         if not self._python and not importlib.util.find_spec(backend):
-            raise StropError(f"infer_backend {backend} needs its library. {install_hint(backend)}")
+            raise StropError(
+                f"infer_backend {backend} needs its library. {install_hint(backend)} Or set "
+                f"{PYTHON_VARIABLE} to the Python of an environment that has it."
+            )
         self.backend, self.title = backend, TITLES[backend]
         self.folder = Path(tempfile.mkdtemp(prefix=f"strop-{backend}-"))  # for files that it loads
         self._log = Path(os.environ.get(LOG_VARIABLE) or self.folder / "log")

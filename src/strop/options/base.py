@@ -1,5 +1,6 @@
 """What all groups of options share."""
 
+import errno
 import inspect
 import json
 import os
@@ -61,9 +62,10 @@ def _expand_path(value: Any) -> Any:
     if len(written) > 4000 or max(map(len, written.split(b"/"))) > 255:
         raise ValueError("should be a path that is not too long for a file system")
     try:
-        Path(path).resolve()
-    except RuntimeError:
-        raise ValueError("should be a path whose links do not form a loop") from None
+        Path(path).stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise ValueError("should be a path whose links do not form a loop") from None
     return path
 
 

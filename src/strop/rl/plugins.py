@@ -14,6 +14,7 @@ from typing import Any
 
 from strop.errors import StropError, first_line
 from strop.paths import exists
+from strop.rl.introspection import signature_of
 
 _SWIFT_MODULES = ("swift", "swift.plugin", "swift.plugin.orm", "swift.rewards", "swift.utils")
 _importing: list[Path] = []
@@ -41,7 +42,7 @@ def built(found: Any, options: Any) -> Callable[..., Any]:
     """A class gives an instance. As in ms-swift, it gets the options if it takes `args`."""
     reward: Any = found.reward if isinstance(found, Registered) else found
     if isinstance(reward, type):
-        takes_args = "args" in inspect.signature(reward).parameters
+        takes_args = "args" in signature_of(reward).parameters
         reward = reward(args=options) if takes_args else reward()
     if isinstance(found, Registered) and not is_for_swift(reward):
         # Through its method, an async object is still seen to be async.

@@ -8,6 +8,7 @@ from typing import Any
 
 from strop.errors import StropError, first_line, suggestion
 from strop.options import TrainOptions
+from strop.rl.introspection import signature_of
 from strop.rl.plugins import Registered, built, import_file
 from strop.rl.rewards.answers import Accuracy, ExactMatch
 from strop.rl.rewards.built_in import BuiltIn
@@ -88,7 +89,7 @@ def _load(
     found = spec if callable(spec) else _find(spec, modules)
     try:
         function = built(found, options)
-        inspect.signature(function)
+        signature_of(function)
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise StropError(f"Setting up the reward {name} raised {cause}") from error

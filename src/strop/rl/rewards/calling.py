@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from strop.errors import StropError, first_line
+from strop.rl.introspection import signature_of
 from strop.rl.rewards.built_in import BuiltIn
 from strop.rl.rewards.deadline import Call, Overdue, outcome_within
 from strop.rl.rewards.event_loop import outcomes_within
@@ -45,7 +46,7 @@ class Caller:
 
     def check_parameters(self, pair: Pair) -> None:
         try:
-            inspect.signature(self.function).bind(**self.signature.keywords([pair], Log()))
+            signature_of(self.function).bind(**self.signature.keywords([pair], Log()))
         except TypeError as error:
             offered = ", ".join(self.signature.offered([pair], Log()))
             raise StropError(

@@ -1,7 +1,6 @@
 """What a reward function is given, by the tool that it was written for: TRL, ms-swift or verl."""
 
 import copy
-import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 from strop.data.conversation import Conversation, Message
 from strop.rl.episode import Episode
+from strop.rl.introspection import signature_of
 from strop.rl.plugins import is_for_swift
 from strop.rl.rewards.built_in import last_text
 
@@ -28,7 +28,7 @@ class Signature:
         self._function = function
         self._columns = columns  # every call gets them all, whichever rows are in its batch
         self._state = state
-        self._parameters = inspect.signature(function).parameters
+        self._parameters = signature_of(function).parameters
         self._is_swift = is_for_swift(function)
         self.is_verl = "solution_str" in self._parameters
 
@@ -55,7 +55,7 @@ class Signature:
 
 def taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
     """The keywords that it names, or all of them if it has `**kwargs`."""
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
