@@ -10,7 +10,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from playwright.sync_api import expect
 
 from environments import QUIET, common_parser
@@ -47,6 +46,8 @@ def main() -> None:
 
 def prepare(folder: Path, data: Path, model: str) -> None:
     """It ends with runs that compile the kernels, and leave a model to evaluate and export."""
+    from huggingface_hub import snapshot_download  # it reads its variables on import
+
     (folder / "data").mkdir()
     (folder / "data/rows.jsonl").write_bytes(b"\n".join(data.read_bytes().splitlines()[:64]))
     (folder / "data/rewards.py").write_text(REWARD)

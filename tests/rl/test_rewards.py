@@ -441,6 +441,6 @@ time.sleep(100)
 def test_annotations_may_name_what_is_not_imported(score, tmp_path):
     (path := tmp_path / "typed.py").write_text(
         "def length(completions: Sequence[str]) -> Scores:\n"
-        "    return [len(turns[0]['content']) for turns in completions]\n"
+        "    return [len(text) for text in completions]\n"
     )
-    assert list(score(f"{path}:length").totals) == [2, 2]
+    assert list(score(f"{path}:length").totals) == [1, 1, 1, 1]

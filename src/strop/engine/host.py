@@ -42,8 +42,8 @@ class Host:
             raise StropError(f"{PYTHON_VARIABLE} is {self._python}, which is no program.")
         if not self._python and not importlib.util.find_spec(backend):
             raise StropError(
-                f"infer_backend {backend} needs its library. {install_hint(backend)} Or set "
-                f"{PYTHON_VARIABLE} to the Python of an environment that has it."
+                f"infer_backend {backend} needs its library. Set {PYTHON_VARIABLE} to the Python "
+                f"of an environment that has it, or install it here. {install_hint(backend)}"
             )
         self.backend, self.title = backend, TITLES[backend]
         self.folder = Path(tempfile.mkdtemp(prefix=f"strop-{backend}-"))  # for files that it loads
