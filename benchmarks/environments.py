@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 from ctypes.util import find_library
-from importlib.metadata import distributions, version
+from importlib.metadata import distributions
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -28,7 +28,7 @@ PACKAGES = {
     "strop": ["--editable", str(ROOT.parent.parent)],
     "trl": ["trl", "peft"],
     "vllm": ["trl", "peft"],
-    "swift": ["ms-swift"],
+    "swift": ["ms-swift", "torch==2.13.0"],  # it needs torch.jit.script, which 2.16 lacks
 }
 # These need a GPU, so the tests only read them.
 SOURCES = {"sglang": "1.0.1", "lmdeploy": "0.18.0"}
@@ -72,8 +72,7 @@ def python_for(contestant: str) -> Path:
     if not ready.exists():
         print(f"Installing the {name} environment", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", ROOT / name], check=True)
-        same_torch = [f"torch=={version('torch').partition('+')[0]}"]
-        others = _install_vllm_alone(python) if name == "vllm" else same_torch
+        others = _install_vllm_alone(python) if name == "vllm" else []
         _install(python, *PACKAGES[name], *others)
         ready.touch()
     return python
