@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from strop.errors import StropError, first_line
-from strop.paths import exists
+from strop.paths import is_file
 from strop.rl.introspection import signature_of
 
 _SWIFT_MODULES = ("swift", "swift.plugin", "swift.plugin.orm", "swift.rewards", "swift.utils")
@@ -60,7 +60,7 @@ def is_for_swift(reward: Any) -> bool:
 def import_file(path: Path) -> dict[str, Any]:
     """What the file defines, and what it registers in ms-swift's `orms`."""
     spec = importlib.util.spec_from_file_location(f"strop_reward_{path.stem}", path)
-    if not exists(path) or path.is_dir() or spec is None or spec.loader is None:
+    if not is_file(path) or spec is None or spec.loader is None:
         raise StropError(f"There is no Python file at {path}.")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:

@@ -13,7 +13,7 @@ from strop.data.reading.catalog import read_catalog
 from strop.data.reading.files import SUFFIXES, kind_of
 from strop.errors import StropError
 from strop.options.ui import UiOptions
-from strop.paths import exists
+from strop.paths import is_dir
 
 MODELS = "model", "adapter", "reward_model", "base_model", "speculative_model", "chat_template"
 DATASETS = "dataset", "val_dataset"
@@ -41,7 +41,7 @@ class Folders:
         self._given = self.datasets, self.runs, *self.models
         self.allows_code = options.allow_code
         named = [self.datasets] * ("dataset_dir" in options.model_fields_set)
-        if missing := [one for one in named + self.models if not exists(one) or not one.is_dir()]:
+        if missing := [folder for folder in named + self.models if not is_dir(folder)]:
             raise StropError(f"There is no folder at {missing[0]}.")
         try:
             self.runs.mkdir(parents=True, exist_ok=True)

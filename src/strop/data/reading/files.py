@@ -14,7 +14,7 @@ from strop.data.reading.lines import numbered_lines
 from strop.data.reading.parquet_rows import read_parquet
 from strop.data.reading.row import Row
 from strop.errors import StropError, first_line
-from strop.paths import exists
+from strop.paths import is_file
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 CATALOG = "dataset_info.json"
@@ -67,8 +67,7 @@ def files_in(
 ) -> list[Path]:
     """A folder's data files. If their names tell splits apart, only one split's."""
     parts = {path: path.relative_to(folder).parts for path in sorted(folder.rglob("*"))}
-    shown = (path for path in parts if not any(name.startswith(".") for name in parts[path]))
-    visible = [path for path in shown if exists(path) and path.is_file()]
+    visible = [p for p in parts if not any(n.startswith(".") for n in parts[p]) and is_file(p)]
     visible = [path for path in visible if not is_output(path, folder, output)]
     if any(path.suffix == ".arrow" for path in visible):
         raise StropError(f"{folder} holds Arrow files. Save the dataset with `to_parquet` instead.")

@@ -16,7 +16,7 @@ from strop.data.reading.hub import read_hub
 from strop.data.reading.row import Row
 from strop.errors import StropError, suggestion
 from strop.options import DataOptions
-from strop.paths import exists
+from strop.paths import exists, is_file
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([^@]+))?(?:@(.+))?")
 
@@ -103,8 +103,8 @@ def _local(
         paths = files_in(Path(folder), split, default_split, output)
     else:
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        paths = [match for match in matches if exists(match) and match.is_file()]
-        paths = [one for one in paths if one.name != CATALOG and not is_output(one, path, output)]
+        paths = [match for match in matches if is_file(match) and match.name != CATALOG]
+        paths = [match for match in paths if not is_output(match, path, output)]
     rows = partial(_file_rows, paths, spelling)
     return Origin(str(path.absolute()), rows, spelling, paths=paths) if paths else None
 
