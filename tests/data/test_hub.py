@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -36,6 +37,12 @@ for name in sys.argv[1:]:
     except StropError as error:
         print(json.dumps(str(error)))
 """
+FINDER = """
+import json, sys
+from strop.runs.source import find_file
+for name in sys.argv[1:]:
+    print(json.dumps(bool(find_file("team/sums", name))))
+"""
 
 
 def repository():
@@ -50,11 +57,13 @@ def repository():
 
 class Hub(BaseHTTPRequestHandler):
     files = repository()
+    asked = deque(maxlen=100)
 
     def answer(self):
         path = unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         name = path.rpartition("/")[2]
+        self.asked.append(name)
         if "/team/sums" not in path:
             self.send(404, b"", **{"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path and name in self.files:
@@ -95,17 +104,30 @@ def hub():
         server.shutdown()
 
 
-def test_subsets_splits_and_mistakes(hub, tmp_path):
-    names = ["team/sums:typed", "team/sums:main@test", "team/sums:main", "team/sums", "team/none"]
+def output_of(program, arguments, hub, home, **more):
     settings = {
         "HF_ENDPOINT": hub,
-        "HF_HOME": str(tmp_path),
+        "HF_HOME": str(home),
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    command = [sys.executable, "-c", PROGRAM, *names]
-    result = subprocess.run(command, env=os.environ | settings, capture_output=True, check=True)
-    typed, main, no_split, no_subset, absent = map(json.loads, result.stdout.splitlines())
+    command, environment = [sys.executable, "-c", program, *arguments], os.environ | settings | more
+    result = subprocess.run(command, env=environment, capture_output=True, check=True)
+    return list(map(json.loads, result.stdout.splitlines()))
+
+
+def test_a_models_file_is_asked_for_once_if_it_has_it_and_is_then_found_offline(hub, tmp_path):
+    names, expected = ["typed.csv", "strop.json", "typed.csv"], [True, False, True]
+    Hub.asked.clear()
+    assert output_of(FINDER, names, hub, tmp_path) == expected
+    assert Hub.asked.count("typed.csv") == 2  # its headers, and its content
+    assert "strop.json" not in Hub.asked
+    assert output_of(FINDER, names, hub, tmp_path, HF_HUB_OFFLINE="1") == expected
+
+
+def test_subsets_splits_and_mistakes(hub, tmp_path):
+    names = ["team/sums:typed", "team/sums:main@test", "team/sums:main", "team/sums", "team/none"]
+    typed, main, no_split, no_subset, absent = output_of(PROGRAM, names, hub, tmp_path)
     assert typed == [{"question": "NA", "answer": "007"}]
     assert main == sums(2)
     assert "no split 'train'. Add @ and one of: test" in no_split

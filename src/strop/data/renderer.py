@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from strop.console import say
 from strop.data.conversation import Message, Tool
@@ -31,7 +31,7 @@ class Renderer:
         """`date` is what the chat template takes for now, in place of the clock."""
         trust = source.trust_remote_code
         with loading(source.name):
-            config = AutoConfig.from_pretrained(source.base, trust_remote_code=trust)
+            config = source.config()
             holder = source.holder("tokenizer_config.json")
             self.tokenizer = AutoTokenizer.from_pretrained(holder, trust_remote_code=trust)
             self.generation_config = _generation_config(source, config)

@@ -11,7 +11,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from strop.errors import StropError, first_line
@@ -28,8 +27,7 @@ Named = Iterable[tuple[str, Tensor]]
 
 def config_of(source: Source) -> Any:
     """The base model's. The engines would unpickle one that has no safetensors."""
-    with loading(source.base):
-        config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
+    config = source.config()
     if not any(find_file(source.base, f"model.safetensors{end}") for end in (".index.json", "")):
         raise StropError(f"{source.base} has no model.safetensors. Strop loads no other format.")
     return config

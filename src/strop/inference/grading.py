@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from strop.errors import StropError
 from strop.inference.job import check_some_row
 from strop.inference.metrics import METRICS, load_metrics
 from strop.inference.predictors import Answers, Classes, Predictor
-from strop.inference.predictors.base import chunks
 from strop.inference.results import Results
 from strop.inference.rows import NumberedRow, Rows
 from strop.rl.episode import Episode
@@ -58,7 +58,7 @@ class Grader:
         samples = self._predictor.options.n if isinstance(self._predictor, Answers) else 1
         names = [*self._scorer.names, *self._total]
         grades = {name: np.full((len(results), samples), np.nan) for name in names}
-        for chunk in chunks(self._answered(results), max(CHUNK_RESPONSES // samples, 1)):
+        for chunk in batched(self._answered(results), max(CHUNK_RESPONSES // samples, 1)):
             places = [(index, sample) for index, _, group in chunk for sample in group]
             groups = [list(group.values()) for _, _, group in chunk]
             scores = self._scorer.score([row for _, row, _ in chunk], groups)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig
 
 from strop.errors import StropError
 from strop.runs.source import Source, find_file, loading
@@ -15,7 +14,7 @@ from strop.runs.source import Source, find_file, loading
 def mergeable_config(source: Source) -> Any:
     """The base model's config."""
     with loading(source.name):
-        config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
+        config = source.config()
         path = source.adapter and find_file(source.adapter, "adapter_config.json")
         if path and json.loads(path.read_bytes()).get("peft_type") == "PREFIX_TUNING":
             raise StropError(

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,13 @@ class Source:
     def holder(self, file: str) -> str:
         """The adapter if it brings this file, and otherwise the base model."""
         return self.adapter if self.adapter and find_file(self.adapter, file) else self.base
+
+    def config(self) -> Any:
+        """The base model's."""
+        from transformers import AutoConfig
+
+        with loading(self.name):
+            return AutoConfig.from_pretrained(self.base, trust_remote_code=self.trust_remote_code)
 
     def fingerprint(self) -> int:
         """Of blocks from all over the weight files, which is enough to tell two trainings apart."""
@@ -57,6 +65,7 @@ class Source:
 
 
 def locate(options: TokenizerOptions) -> Source:
+    _hub_listing.cache_clear()  # a model may have changed since the last job
     name = _folder_or_hub_name(options.model)
     base, adapter = _base_of(name), name
     if options.adapter:
@@ -111,12 +120,31 @@ def _base_of(name: str) -> str | None:
 def find_file(model: str, file: str) -> Path | None:
     if Path(model).is_dir():
         return Path(model, file) if Path(model, file).exists() else None
+    from huggingface_hub import try_to_load_from_cache
     from transformers.utils import cached_file
 
-    try:
+    if listing := _hub_listing(model):
+        commit, files = listing
+        if file not in files:
+            return None
+        if isinstance(known := try_to_load_from_cache(model, file, revision=commit), str):
+            return Path(known)
+    try:  # not by commit, or the cache would not know which one to use when offline
         return Path(cached_file(model, file))
     except OSError:  # if the whole model is missing, loading its config says so
         return None
+
+
+@cache
+def _hub_listing(model: str) -> tuple[str | None, set[str]] | None:
+    """The newest commit and its files, in place of a request for each file. None if offline."""
+    from huggingface_hub import model_info
+
+    with suppress(Exception):  # the kinds depend on the Hub's HTTP client
+        info = model_info(model, timeout=10)
+        if info.siblings:
+            return info.sha, {file.rfilename for file in info.siblings}
+    return None
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from strop.data.dataset import Batches, Dataset
 from strop.engine import BuiltinEngine
@@ -49,8 +48,7 @@ def fit_to_ranks(options: TrainOptions, source: Source, ranks: Ranks) -> TrainOp
     if options.fsdp is not None:
         return options
     with loading(source.name):
-        config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
-        count = outline_of(config, source.trust_remote_code).num_parameters()
+        count = outline_of(source.config(), source.trust_remote_code).num_parameters()
     each = 4 if options.dtype == "float32" else 2
     if options.tuner_type == "full":  # a master, its gradient, two moments and any reference
         each += 16 + each * bool(options.beta)

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from transformers import AutoConfig
-
 from strop.data.renderer import Renderer
 from strop.engine.protocol import Engine
 from strop.engine.remote.server import Server
@@ -37,8 +35,7 @@ class RemoteEngine(Engine):
     def __init__(self, server: Server, renderer: Renderer, options: EngineOptions) -> None:
         source, renderer = server.source, copy.copy(renderer)
         renderer.context_length = min(renderer.context_length, server.card["context_length"])
-        config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
-        rows = config.get_text_config().vocab_size
+        rows = source.config().get_text_config().vocab_size
         super().__init__(renderer, options, max(rows, len(renderer.tokenizer)))
         self.server = server
         self._queued: list[Groups] = []  # the parts of each must go in one request

@@ -11,7 +11,6 @@ from torch.nn.utils import parametrize
 from strop.console import say
 from strop.data.renderer import Renderer
 from strop.errors import StropError
-from strop.model.vocabulary import vocabulary_size
 
 _QUESTION = {"role": "user", "content": "Who are you? What is 17 + 25? Show it in Python."}
 _ANSWER = "I am an assistant, and the sum is 42:\n\n```python\nprint(17 + 25)\n```\n你好, merci!"
@@ -47,7 +46,7 @@ class Probe:
     @torch.no_grad()
     def outputs(self, network: Any, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """For each token, the scores of a head, or else the logits less their mean."""
-        ids = self.token_ids.clamp(max=vocabulary_size(network) - 1)
+        ids = self.token_ids.clamp(max=network.config.get_text_config().vocab_size - 1)
         if head:
             return head(network.base_model(input_ids=ids, use_cache=False).last_hidden_state[0])
         logits = network(input_ids=ids, use_cache=False).logits[0]

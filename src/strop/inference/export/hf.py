@@ -25,6 +25,7 @@ from strop.inference.export.prompting import (
     check_prompts,
     standalone_template,
 )
+from strop.inference.export.publishing import syncing
 from strop.inference.tasks.files import ModelFiles
 from strop.model.folding import mergeable_config
 from strop.model.scores import VALUE_HEAD, Scoring, attach_head, save_head, scored_inputs
@@ -62,7 +63,7 @@ class TransformersExport:
         del merged
         gc.collect(0)  # the copy that is read back takes its place
         written = Source(str(draft), None, self.source.trust_remote_code)
-        with loading("that was exported"):
+        with syncing(draft), loading("that was exported"):
             tokenizer = AutoTokenizer.from_pretrained(
                 draft, trust_remote_code=written.trust_remote_code
             )

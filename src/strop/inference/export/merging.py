@@ -9,6 +9,7 @@ import torch
 from strop.console import say
 from strop.data.renderer import Renderer
 from strop.errors import StropError
+from strop.heap import tune_heap
 from strop.inference.export.checking import Probe
 from strop.model.adapters import load_adapter, read_adapter_config
 from strop.model.folding import fold, mergeable_config
@@ -34,6 +35,7 @@ def origin_of(source: Source) -> Source | None:
 
 
 def merge(source: Source, renderer: Renderer) -> Merged:
+    tune_heap()
     probe = Probe.of(renderer)
     with loading(source.name):
         _note_memory(source)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -50,6 +51,21 @@ def publishing(folder: Path, claims: Claims, may_move: bool) -> Iterator[Path]:
                 path.rmdir()  # only an empty one
 
 
+@contextmanager
+def syncing(draft: Path) -> Iterator[None]:
+    """The disk catches up with what is written so far, while the block reads it."""
+    with ThreadPoolExecutor(1) as thread:
+        synced = thread.submit(_sync, draft)
+        yield
+        synced.result()
+
+
+def _sync(draft: Path) -> None:
+    for path in filter(Path.is_file, draft.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
 def _in_the_way(folder: Path, claims: Claims, names: set[str], may_move: bool) -> list[Path]:
     taken = [path for path in sorted(folder.glob("*")) if path.name in names or claims(path)]
     if taken and not may_move:
@@ -61,10 +77,8 @@ def _in_the_way(folder: Path, claims: Claims, names: set[str], may_move: bool) -
 
 
 def _move_in(folder: Path, claims: Claims, may_move: bool) -> None:
+    _sync(folder / _DRAFT)
     files = sorted((folder / _DRAFT).iterdir(), key=lambda path: path.name in _ENTRY_POINTS)
-    for path in filter(Path.is_file, files):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
     taken = _in_the_way(folder, claims, {path.name for path in files}, may_move)
     taken.sort(key=lambda path: path.name not in _ENTRY_POINTS)
     aside = next(name for n in count(1) if not os.path.lexists(folder / (name := f"old-{n}")))

@@ -1,7 +1,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from strop.console import say
@@ -54,9 +53,3 @@ class Predictor(ABC):
 
 def too_long(tokens: int, limit: int) -> StropError:
     return StropError(f"too long: it has {tokens:,} tokens, and the limit is {limit:,}.")
-
-
-def chunks[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk

@@ -1,6 +1,7 @@
 """The loss on each row's own answers or text, over the tokens that training would put it on."""
 
 from collections.abc import Iterator
+from itertools import batched
 
 from strop.data.conversation import Conversation
 from strop.data.encoder import Encoder
@@ -8,7 +9,7 @@ from strop.data.length import split, truncate
 from strop.data.renderer import Renderer
 from strop.data.sample import Sample, make_sample
 from strop.errors import StropError
-from strop.inference.predictors.base import Line, Predictor, chunks, too_long
+from strop.inference.predictors.base import Line, Predictor, too_long
 from strop.inference.rows import NumberedRow
 from strop.model import load_model
 from strop.options.inference import JobOptions
@@ -38,7 +39,7 @@ class Likelihood(Predictor):
         model = load_model(source, Renderer(source, options), options)
         model = model.in_int8() if options.int8_weights else model
         encoder = Encoder(model.renderer, options.as_training("sft"))
-        for chunk in chunks(rows, options.max_batch_size):
+        for chunk in batched(rows, options.max_batch_size):
             lines: dict[int, Record] = {}
             samples = []
             for row in chunk:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import batched, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from strop.data.layouts.columns import ANSWERS, REJECTED, plain
 from strop.data.layouts.fields import Fields
 from strop.data.layouts.values import as_json, as_text, is_blank
 from strop.errors import StropError
-from strop.inference.predictors.base import Line, Predictor, chunks
+from strop.inference.predictors.base import Line, Predictor
 from strop.inference.rows import NumberedRow
 from strop.inference.tasks import Encoded, load_task
 from strop.runs.folder import Record
@@ -33,7 +33,7 @@ class _Reading(Predictor):
         task = load_task(self.options)
         if self.options.max_length:
             task.reader.longest = min(task.reader.longest, self.options.max_length)
-        for chunk in chunks(rows, self.options.max_batch_size):
+        for chunk in batched(rows, self.options.max_batch_size):
             lines: dict[int, Record] = {}
             ready: list[tuple[NumberedRow, Conversation, list[Encoded]]] = []
             for row in chunk:

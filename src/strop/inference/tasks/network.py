@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import (
-    AutoConfig,
     AutoModel,
     AutoModelForSequenceClassification,
     AutoModelForTextEncoding,
@@ -24,7 +23,7 @@ HEAD_WEIGHTS = ".classifier.weight", ".classifier.out_proj.weight", ".score.weig
 
 def load_network(source: Source, dtype: torch.dtype, scores: bool) -> Any:
     logging.disable_progress_bar()
-    config = AutoConfig.from_pretrained(source.base, trust_remote_code=source.trust_remote_code)
+    config = source.config()
     config.get_text_config().use_cache = False
     loader: Any = AutoModelForSequenceClassification if scores else AutoModel
     if not scores and "t5" in config.model_type:  # only the encoder embeds

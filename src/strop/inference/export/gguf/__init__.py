@@ -17,6 +17,7 @@ from strop.inference.export.gguf.architecture import Architecture
 from strop.inference.export.gguf.modelfile import modelfile
 from strop.inference.export.gguf.vocabulary import Vocabulary
 from strop.inference.export.merging import merge
+from strop.inference.export.publishing import syncing
 from strop.model.folding import mergeable_config
 from strop.model.scores import saved_head
 from strop.options.export import ExportOptions
@@ -66,8 +67,9 @@ class GgufExport:
             self._write_file(network, "float16", whole := draft / "unquantized.gguf")
             self._quantize(whole, path)
             whole.unlink()
-        self._read_back(network, path)
-        report = probe.check(probe.outputs(network), storage)
+        with syncing(draft):
+            self._read_back(network, path)
+            report = probe.check(probe.outputs(network), storage)
         try:
             text = modelfile(WEIGHTS, self.renderer, self.vocabulary)
             (draft / MODELFILE).write_text(text, encoding="utf-8", newline="\n")
