@@ -24,14 +24,20 @@ LIMITS = {
 }
 NO_CHECKPOINTS = {"gradient_checkpointing": False}
 BY_LENGTH = {"train_sampling_strategy": "group_by_length"}  # for less padding
+LIGER = {"use_liger_kernel": True}
+CONTINUOUS = {
+    "use_transformers_continuous_batching": True,
+    "transformers_continuous_batching_config": {"use_cuda_graph": True, "max_memory_percent": 0.1},
+}
 TRL_SETTINGS = {
     "sft": [
         {"rows": 16} | BY_LENGTH,
         *({"rows": rows} | BY_LENGTH | NO_CHECKPOINTS for rows in (4, 16)),
+        {"rows": 16, "padding_free": True} | NO_CHECKPOINTS,
     ],
     "grpo": [
         {"rows": 4} | NO_CHECKPOINTS,
-        {"rows": 8, "cache_implementation": "static"} | NO_CHECKPOINTS,
+        {"rows": 8} | CONTINUOUS | NO_CHECKPOINTS,
     ],
 }
 # A measurement, and the shapes that it is made on.
@@ -99,7 +105,10 @@ class Bench:
             print("  TRL is not installed.")
             return bool(ours)
         trial = replace(trial, tool="trl", timed_steps=1 if trial.work == "grpo" else 3)
-        peers = [replace(trial, settings=one) for one in TRL_SETTINGS[trial.work]]
+        settings = TRL_SETTINGS[trial.work]
+        if trial.device == "cuda" and find_spec("liger_kernel"):
+            settings = settings + [one | LIGER for one in settings[1:]]
+        peers = [replace(trial, settings=one) for one in settings]
         if ours and (best := min(filter(None, map(self._measure, peers)), default=None)):
             memory = (ours.peak_bytes - self.weight_bytes) / (best.peak_bytes - self.weight_bytes)
             print(
