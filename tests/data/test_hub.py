@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import threading
-from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -39,9 +38,13 @@ for name in sys.argv[1:]:
 """
 FINDER = """
 import json, sys
+from strop import StropError
 from strop.runs.source import find_file
 for name in sys.argv[1:]:
-    print(json.dumps(bool(find_file("team/sums", name))))
+    try:
+        print(json.dumps(bool(find_file("team/sums", name))))
+    except StropError as error:
+        print(json.dumps(str(error)))
 """
 
 
@@ -52,19 +55,22 @@ def repository():
         "README.md": f"---\n{json.dumps(CARD)}\n---\n".encode(),
         "typed.csv": b"question,answer\nNA,007\n",
         "main.parquet": table.getvalue(),
+        "config.json": b"{}",
     }
 
 
 class Hub(BaseHTTPRequestHandler):
     files = repository()
-    asked = deque(maxlen=100)
+    asked, failures = (), ()
 
     def answer(self):
         path = unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         name = path.rpartition("/")[2]
-        self.asked.append(name)
-        if "/team/sums" not in path:
+        Hub.asked += (name,)
+        if status := next((status for end, status in self.failures if path.endswith(end)), None):
+            self.send(status, b"")
+        elif "/team/sums" not in path:
             self.send(404, b"", **{"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path and name in self.files:
             self.send(200, self.files[name], ETag=hashlib.sha1(self.files[name]).hexdigest())
@@ -118,11 +124,31 @@ def output_of(program, arguments, hub, home, **more):
 
 def test_a_models_file_is_asked_for_once_if_it_has_it_and_is_then_found_offline(hub, tmp_path):
     names, expected = ["typed.csv", "strop.json", "typed.csv"], [True, False, True]
-    Hub.asked.clear()
+    Hub.asked = ()
     assert output_of(FINDER, names, hub, tmp_path) == expected
     assert Hub.asked.count("typed.csv") == 2  # its headers, and its content
     assert "strop.json" not in Hub.asked
     assert output_of(FINDER, names, hub, tmp_path, HF_HUB_OFFLINE="1") == expected
+
+
+def test_a_failed_request_is_not_a_missing_file(hub, tmp_path, monkeypatch):
+    def found(failure, *names):
+        monkeypatch.setattr(Hub, "failures", [failure])
+        return output_of(FINDER, names, hub, tmp_path)
+
+    for failure in ("", 503), ("typed.csv", 403):
+        assert found(failure, "typed.csv")[0].startswith("Can't load the model team/sums: ")
+    without_listing = "/team/sums", 500
+    assert found(without_listing, "config.json", "strop.json", "typed.csv") == [True, False, True]
+    assert found(("", 503), "strop.json", "typed.csv") == [False, True]  # now from the cache
+
+
+def test_a_misspelt_run_is_not_blamed_on_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Hub, "failures", [("", 503)])
+    (tmp_path / "team/sum").mkdir(parents=True)
+    (message,) = output_of(FINDER, ["config.json"], hub, tmp_path)
+    assert "there is no such folder. Did you mean 'team/sum'?" in message
 
 
 def test_subsets_splits_and_mistakes(hub, tmp_path):

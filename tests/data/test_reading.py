@@ -68,6 +68,12 @@ def test_files_as_people_save_them(llama, tmp_path, name, saved):
     assert brief(llama, tmp_path / name) == brief(llama, ROWS)
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_joined_files_have_their_header_twice(tmp_path, quoting):
+    (tmp_path / "a.csv").write_bytes(2 * table(quoting=quoting).encode("utf-8-sig"))
+    assert [row.cells for row in read(tmp_path / "a.csv")] == 2 * ROWS
+
+
 def test_spaces_after_commas(tmp_path):
     (tmp_path / "a.csv").write_text('prompt, completion, system\nQ, "A, B",\n')
     assert read(tmp_path / "a.csv")[0].cells == {"prompt": "Q", "completion": "A, B", "system": ""}

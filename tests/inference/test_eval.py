@@ -55,6 +55,14 @@ def test_a_run_is_scored_on_its_held_out_rows_as_training_did(run):
     assert found.difference.high < 0
 
 
+def test_a_moved_run_finds_the_rows_that_it_had_from_python(run):
+    moved = run.path.rename("moved")
+    try:
+        assert strop.evaluate(model=moved, dtype="float32")["perplexity"].rows == 4
+    finally:
+        moved.rename(run.path)
+
+
 def test_perplexity_equals_plain_transformers(llama):
     rows = [*sums(2), {"messages": chat("a", "b", "c", "d")}, {"text": "Long text. " * 70}]
     bad = [{"prompt": "No answer"}, {"prompt": "x" * 600, "answer": "y"}]

@@ -381,3 +381,4 @@ def test_sigterm_ends_streams_and_exits_cleanly(server):
     with pytest.raises(openai.APIError, match="server has stopped"):
         list(stream)
     assert server.process.wait(60) == 0
+    assert "leaked" not in server.log.read_text()

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,18 @@ def train(model, folder, **options):
 
 def column(run, name):
     return [metrics[name] for metrics in run.metrics]
+
+
+def test_each_run_has_its_own_folder_wherever_a_reward_goes(llama, tmp_path, monkeypatch):
+    def wandering(completions):
+        monkeypatch.chdir(tmp_path / "runs")
+        return by_position(completions)
+
+    (tmp_path / "runs/same").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("strop.training.job.time", SimpleNamespace(strftime=lambda _: "runs/same"))
+    run = train(llama, None, reward_funcs=wandering, max_steps=1)
+    assert (run.path, len(run.metrics)) == (tmp_path / "runs/same-2", 1)
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])

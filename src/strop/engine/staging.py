@@ -14,12 +14,12 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from strop.errors import StropError, first_line
-from strop.model.adapters import WEIGHTS, load_adapter, read_adapter_config
+from strop.model.adapters import load_adapter, read_adapter_config
 from strop.model.folding import fold, mergeable_config
 from strop.model.loading import load_network, outline_of
 from strop.model.scores import Scoring
 from strop.model.updates import WeightUpdate
-from strop.runs.source import Source, find_file, loading
+from strop.runs.source import ADAPTER_WEIGHTS, Source, find_file, loading
 
 SHARD_BYTES = 2**30  # about as much of an update as is in the host's memory at once
 Named = Iterable[tuple[str, Tensor]]
@@ -68,7 +68,7 @@ def write_network(network: Any, folder: Path) -> str:
 def write_adapter(update: WeightUpdate, folder: Path) -> str:
     tensors = dict(_copies(update.tensors))
     with _writing(folder):
-        save_file(tensors, folder / WEIGHTS)
+        save_file(tensors, folder / ADAPTER_WEIGHTS)
         (folder / "adapter_config.json").write_text(json.dumps(update.adapter_config))
     return str(folder)
 

@@ -12,6 +12,7 @@ from strop.options import TrainOptions, parse_options
 from strop.options.inference import EvalOptions, JobOptions
 from strop.options.rewards import RewardOptions
 from strop.runs.folder import CONFIG, Run, check_config, date_of
+from strop.runs.resuming import with_rows_moved
 from strop.runs.source import locate, run_folder, starting_model
 
 RESULTS = "results"
@@ -29,7 +30,8 @@ def training_of(options: JobOptions) -> TrainOptions | None:
     with located(str(folder / CONFIG)):
         # Only the caller can allow code to run: the folder may be someone else's.
         trust = {"trust_remote_code": options.trust_remote_code}
-        return parse_options(TrainOptions, trust, folder / CONFIG)
+        training = parse_options(TrainOptions, trust, folder / CONFIG)
+    return with_rows_moved(training, Path(training.output_dir or folder), folder)
 
 
 def with_held_out_rows(

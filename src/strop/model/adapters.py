@@ -16,18 +16,15 @@ from strop.model.targets import expert_weights, find_lora_targets, matching
 from strop.model.token_rows import token_rows
 from strop.model.vocabulary import embedding_layers, grow_vocabulary, starting_rows
 from strop.options import TrainOptions
-from strop.runs.source import find_file
-
-WEIGHTS = "adapter_model.safetensors"
+from strop.runs.source import adapter_weights
 
 
 def read_adapter_config(network: Any, name: str) -> Any:
     """It also makes room in the model for tokens that the adapter added."""
     from peft import PeftConfig
 
-    if not (path := find_file(name, WEIGHTS)):
-        raise StropError(f"The adapter {name} has no {WEIGHTS}.")
-    config = PeftConfig.from_pretrained(name)
+    path = adapter_weights(name)
+    config = PeftConfig.from_pretrained(str(path.parent))
     if config.peft_type == "PREFIX_TUNING" and config.task_type == "CAUSAL_LM":
         return config
     if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
@@ -51,12 +48,13 @@ def trained_tokens(config: Any) -> set[int]:
 def load_adapter(network: Any, name: str, config: Any, trainable: bool) -> Any:
     from peft import PeftModel
 
+    folder = adapter_weights(name).parent
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*missing adapter keys")
         # A score head is loaded apart.
         warnings.filterwarnings("ignore", message=r".*keys: \['[\w.]+\.score\.weight'\] while")
         return PeftModel.from_pretrained(
-            network, name, config=config, is_trainable=trainable, torch_device="cpu"
+            network, folder, config=config, is_trainable=trainable, torch_device="cpu"
         )
 
 
@@ -94,7 +92,7 @@ def widen_adapter(network: Any, name: str, config: Any, tokens: list[int], new: 
     config.inference_mode = False
     adapter = build_adapter(network, config, tokens, new)
     state = get_peft_model_state_dict(adapter, save_embedding_layers=False)
-    saved = load_peft_weights(name, device="cpu")
+    saved = load_peft_weights(str(adapter_weights(name).parent), device="cpu")
     if missing := [key for key in state if key not in saved and "token_adapter" not in key]:
         raise StropError(f"The adapter {name} lacks weights, such as {missing[0]}.")
     set_peft_model_state_dict(adapter, state | saved)

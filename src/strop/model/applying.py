@@ -13,13 +13,12 @@ from torch import Tensor
 
 from strop.data.renderer import Renderer
 from strop.errors import StropError
-from strop.model.adapters import WEIGHTS
 from strop.model.head import Head
 from strop.model.loading import load_model
 from strop.model.model import Model
 from strop.model.sharing import drop_layouts
 from strop.options import EngineOptions
-from strop.runs.source import Source
+from strop.runs.source import ADAPTER_WEIGHTS, Source
 
 
 @torch.no_grad()
@@ -75,7 +74,7 @@ def load_with_adapter(
     with TemporaryDirectory(prefix="strop-adapter-") as folder:
         own = config | {"base_model_name_or_path": base.base}
         Path(folder, "adapter_config.json").write_text(json.dumps(own))
-        save_file(state, Path(folder, WEIGHTS), metadata={"format": "pt"})
+        save_file(state, Path(folder, ADAPTER_WEIGHTS), metadata={"format": "pt"})
         try:
             model = load_model(replace(base, adapter=folder), renderer, options)
         except StropError as error:

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from strop.data.renderer import Renderer
 from strop.errors import StropError
 from strop.kernels import Kernels
-from strop.model.adapters import WEIGHTS
 from strop.model.attention import AttendToAncestors, Past
 from strop.model.decoder import Decoder
-from strop.runs.source import find_file
+from strop.runs.source import ADAPTER_WEIGHTS, adapter_weights
 from strop.stream.tree import prefix_stream
 
 # Random keys and values would wreck the model's output, so a prefix starts as those of this text.
@@ -37,7 +36,7 @@ class Prefix(nn.Module):
 
     def save(self, folder: Path, base: str) -> None:
         self.config(base).save_pretrained(str(folder))
-        save_file(self.state(), folder / WEIGHTS, metadata={"format": "pt"})
+        save_file(self.state(), folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
     def state(self) -> dict[str, Tensor]:
         return {"prompt_embeddings": self.weight.detach().flatten(1).cpu()}
@@ -82,7 +81,7 @@ def new_prefix(
 
 @torch.no_grad()
 def load_prefix(prefix: Prefix, name: str) -> None:
-    saved: Any = load_file(str(find_file(name, WEIGHTS))).get("prompt_embeddings")
+    saved: Any = load_file(adapter_weights(name)).get("prompt_embeddings")
     if saved is None or saved.shape != prefix.weight.flatten(1).shape:
         raise StropError(f"The adapter {name} holds no prefix that fits its base model.")
     prefix.weight.copy_(saved.view_as(prefix.weight))

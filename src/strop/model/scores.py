@@ -13,9 +13,9 @@ from strop.console import say
 from strop.data.renderer import Renderer
 from strop.data.templates.habits import ANSWER, QUESTION
 from strop.errors import StropError
-from strop.runs.source import Source, find_file
+from strop.runs.source import ADAPTER_WEIGHTS, Source, find_file
 
-ADAPTER_WEIGHTS, VALUE_HEAD = "adapter_model.safetensors", "value_head.safetensors"
+VALUE_HEAD = "value_head.safetensors"
 MODULES = ["score", "classifier"]  # PEFT saves these whole for classification
 
 

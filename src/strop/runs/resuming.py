@@ -20,7 +20,7 @@ from strop.paths import exists
 from strop.runs.checkpoints import saved_steps
 from strop.runs.damage import damage_in
 from strop.runs.folder import CONFIG, FINAL, STATUS, Progress, Run, check_config
-from strop.runs.source import SETTINGS
+from strop.runs.source import ADAPTER_WEIGHTS, SETTINGS
 
 # These don't change what is learnt, or are checked in other ways: the data by its fingerprint.
 # Code may change, since a reward that raised has to be mended.
@@ -71,7 +71,7 @@ def _missing_from(model: Path) -> str | None:
     names = {path.name for path in model.glob("*")}
     needed = {"config.json", "model.safetensors"}
     if "adapter_config.json" in names:
-        needed = {"adapter_model.safetensors"}
+        needed = {ADAPTER_WEIGHTS}
     elif (index := model / "model.safetensors.index.json").exists() and not damage_in([index]):
         needed = {"config.json", *json.loads(index.read_bytes())["weight_map"].values()}
     missing = {*needed, "tokenizer_config.json", SETTINGS} - names
@@ -94,22 +94,19 @@ def as_started(options: TrainOptions, folder: Path) -> TrainOptions:
                 f"with {value}. Leave that option out, or choose another output_dir."
             )
     changes = {n: v for n, v in given.items() if n in _MAY_CHANGE and v not in (None, "auto")}
-    settings = saved | changes
-    # Rows from Python are in the folder, wherever that is now.
-    for name in ("dataset", "val_dataset"):
-        settings[name] = [
-            _moved(item, Path(started.output_dir or folder), folder)
-            for item in settings.get(name, [])
-        ]
-    return check_options(TrainOptions, settings, {})
+    settings = check_options(TrainOptions, saved | changes, {})
+    return with_rows_moved(settings, Path(started.output_dir or folder), folder)
 
 
-def _moved(item: Any, before: Path, now: Path) -> Any:
-    return (
-        str(now / Path(item).name)
-        if isinstance(item, str) and Path(item).parent == before
-        else item
-    )
+def with_rows_moved(options: TrainOptions, before: Path, now: Path) -> TrainOptions:
+    """Rows from Python are in the run's folder, wherever that is now."""
+
+    def moved(item: Any) -> Any:
+        is_inside = isinstance(item, str) and Path(item).parent == before
+        return str(now / Path(item).name) if is_inside else item
+
+    names = "dataset", "val_dataset"
+    return options.model_copy(update={n: list(map(moved, getattr(options, n))) for n in names})
 
 
 def _same(name: str, given: Any, saved: Any) -> bool:

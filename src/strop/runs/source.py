@@ -5,16 +5,17 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from strop.errors import StropError, first_line
+from strop.errors import StropError, first_line, suggestion
 from strop.options.data import TokenizerOptions
 from strop.paths import exists
 from strop.runs.damage import damage_in
 from strop.runs.folder import CHECKPOINTS, CONFIG, FINAL, STATUS, Run, check_format
+from strop.runs.hub import repository
 
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SETTINGS = "strop.json"  # beside the weights: how the model was prompted in training
 
 
@@ -65,7 +66,7 @@ class Source:
 
 
 def locate(options: TokenizerOptions) -> Source:
-    _hub_listing.cache_clear()  # a model may have changed since the last job
+    repository.cache_clear()  # a model may have changed since the last job
     name = _folder_or_hub_name(options.model)
     base, adapter = _base_of(name), name
     if options.adapter:
@@ -120,31 +121,16 @@ def _base_of(name: str) -> str | None:
 def find_file(model: str, file: str) -> Path | None:
     if Path(model).is_dir():
         return Path(model, file) if Path(model, file).exists() else None
-    from huggingface_hub import try_to_load_from_cache
-    from transformers.utils import cached_file
-
-    if listing := _hub_listing(model):
-        commit, files = listing
-        if file not in files:
-            return None
-        if isinstance(known := try_to_load_from_cache(model, file, revision=commit), str):
-            return Path(known)
-    try:  # not by commit, or the cache would not know which one to use when offline
-        return Path(cached_file(model, file))
-    except OSError:  # if the whole model is missing, loading its config says so
-        return None
+    with loading(model):
+        return repository(model).find(file)
 
 
-@cache
-def _hub_listing(model: str) -> tuple[str | None, set[str]] | None:
-    """The newest commit and its files, in place of a request for each file. None if offline."""
-    from huggingface_hub import model_info
-
-    with suppress(Exception):  # the kinds depend on the Hub's HTTP client
-        info = model_info(model, timeout=10)
-        if info.siblings:
-            return info.sha, {file.rfilename for file in info.siblings}
-    return None
+def adapter_weights(name: str) -> Path:
+    """With its config beside it. PEFT gets that folder: given a hub name, it ignores the cache."""
+    if not (weights := find_file(name, ADAPTER_WEIGHTS)):
+        raise StropError(f"The adapter {name} has no {ADAPTER_WEIGHTS}.")
+    find_file(name, "adapter_config.json")
+    return weights
 
 
 @contextmanager
@@ -157,7 +143,7 @@ def loading(name: str) -> Iterator[None]:
     except Exception as error:
         cause = first_line(error)
         with suppress(OSError, LookupError, TypeError):
-            cause = _damage_of(Path(name)) or cause
+            cause = _damage_of(Path(name)) or _misspelling(Path(name)) + cause
         raise StropError(f"Can't load the model {name}: {cause}") from error
 
 
@@ -168,6 +154,14 @@ def _damage_of(folder: Path) -> str | None:
         folder = Path(json.loads(config.read_bytes())["base_model_name_or_path"])
         damage = damage_in(sorted(folder.glob("*")))
     return damage and f"in {folder}, {damage}. Copy it again, or name another checkpoint."
+
+
+def _misspelling(path: Path) -> str:
+    """A name such as runs/sft is taken for the Hub's if no folder has it."""
+    if path.exists() or not path.parent.is_dir():
+        return ""
+    nearest = suggestion(str(path), map(str, filter(Path.is_dir, path.parent.iterdir())))
+    return f"there is no such folder.{nearest} On the Hub: " if nearest or path.parent.name else ""
 
 
 def _folder_or_hub_name(model: str) -> str:

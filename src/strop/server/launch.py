@@ -40,6 +40,7 @@ def launch(options: ServeOptions, listener: socket.socket, key: str | None) -> N
         worker.run(lanes, partial(_goes_on, http, lanes))
         raise RuntimeError("The HTTP thread has ended.")
     finally:
+        gc.unfreeze()  # at exit, Triton reports frozen objects as leaks
         server.should_exit = True
         http.join(PATIENCE + 1)
 

@@ -1,10 +1,12 @@
 """A run from start to end. What can fail quickly comes first, before torch is even imported."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
+from itertools import chain, count, filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -76,10 +78,15 @@ def _dry_run(given: TrainOptions) -> Estimate:
 
 def _resolve(given: TrainOptions, ranks: Ranks) -> tuple[Path, TrainOptions, bool]:
     """The run's folder, its options, and whether it resumes."""
-    default = time.strftime(f"runs/{given.stage}-%Y%m%d-%H%M%S")
-    folder = Path(given.output_dir or ranks.gather(default)[0])
+    # Absolute, since a reward may change the working directory.
+    folder = Path(given.output_dir or ranks.first(partial(_unused_name, given.stage))).absolute()
     resumes = given.resume and ranks.first(partial(is_resumable, folder))
     return folder, as_started(given, folder) if resumes else given, resumes
+
+
+def _unused_name(stage: str) -> str:
+    name = time.strftime(f"runs/{stage}-%Y%m%d-%H%M%S")
+    return next(filterfalse(os.path.lexists, chain([name], (f"{name}-{n}" for n in count(2)))))
 
 
 def _check_inputs(

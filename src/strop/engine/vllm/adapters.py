@@ -1,14 +1,11 @@
 """Which adapters vLLM applies exactly as PEFT does."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
-from strop.errors import StropError
-from strop.model.adapters import WEIGHTS
-from strop.runs.source import find_file, loading
+from strop.runs.source import adapter_weights, loading
 
 RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512  # the sizes that vLLM makes room for
 _FEATURES = """
@@ -42,19 +39,13 @@ def obstacle_in(config: dict[str, Any]) -> str | None:
     return f"the target {odd[0]}" if odd else None
 
 
-def weights_file(adapter: str) -> Path:
-    if not (path := find_file(adapter, WEIGHTS)):
-        raise StropError(f"The adapter {adapter} has no {WEIGHTS}.")
-    return path
-
-
 def left_out(adapter: str, adaptable: list[str], outline: Any) -> str | None:
     """A tensor that vLLM has no place for, or would not miss. `outline` is the model, unloaded."""
     from peft import PeftConfig
     from peft.tuners.tuners_utils import check_target_module_exists
 
-    with loading(adapter), safe_open(weights_file(adapter), "pt") as file:
-        config = PeftConfig.from_pretrained(adapter)
+    with loading(adapter), safe_open(path := adapter_weights(adapter), "pt") as file:
+        config = PeftConfig.from_pretrained(str(path.parent))
         shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     layers = set(adaptable)
     for name, layer in outline.named_modules():

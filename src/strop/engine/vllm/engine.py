@@ -12,14 +12,14 @@ from strop.data.renderer import Renderer
 from strop.drivers import Ask
 from strop.engine import staging
 from strop.engine.outside import OutsideEngine, Placement
-from strop.engine.vllm.adapters import left_out, obstacle_in, rank_of, room_for, weights_file
+from strop.engine.vllm.adapters import left_out, obstacle_in, rank_of, room_for
 from strop.engine.vllm.arguments import start_vllm
 from strop.errors import StropError
 from strop.model.hardware import choose_device
 from strop.model.loading import outline_of
 from strop.model.updates import WeightUpdate
 from strop.options import EngineOptions, SamplingOptions
-from strop.runs.source import Source
+from strop.runs.source import Source, adapter_weights
 
 USUAL_RANK, COLDEST = 16, 0.01
 
@@ -55,7 +55,8 @@ class VllmEngine(OutsideEngine):
         other = copy.copy(self)
         other.source, other.renderer = source, copy.copy(renderer)
         other.renderer.context_length = self.renderer.context_length
-        other._adapter = self.host.call("add_adapter", path=str(weights_file(source.name).parent))
+        folder = adapter_weights(source.name).parent
+        other._adapter = self.host.call("add_adapter", path=str(folder))
         return other
 
     def token_logprobs(self, prompts: list[list[int]], tokens: list[int]) -> list[list[float]]:
@@ -121,7 +122,7 @@ class VllmEngine(OutsideEngine):
             self._wanted_rank = max(self._wanted_rank, rank_of(config))
             self._hold(source.base, is_whole=False)
             if not (obstacle := self._left_out(source.name)):
-                self._hold(source.base, path := str(weights_file(source.name).parent))
+                self._hold(source.base, path := str(adapter_weights(source.name).parent))
                 return source.base, path
         merged = staging.write_merged(source, self.placement.dtype, folder)
         if config != self._merged:

@@ -22,4 +22,4 @@ def run_export(options: ExportOptions) -> Path:
     with publishing(folder, kind.claims, options.overwrite_output_dir) as draft:
         report = export.write(draft)
     say(f"Exported to {folder} in {report.storage}. {report.summary()}")
-    return folder
+    return folder.resolve()

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
 from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
@@ -15,8 +14,7 @@ from transformers.utils import logging
 
 from strop.data.renderer import UNLIMITED
 from strop.errors import StropError
-from strop.model.scores import ADAPTER_WEIGHTS
-from strop.runs.source import Source, find_file
+from strop.runs.source import Source, adapter_weights
 
 HEAD_WEIGHTS = ".classifier.weight", ".classifier.out_proj.weight", ".score.weight"
 
@@ -28,7 +26,8 @@ def load_network(source: Source, dtype: torch.dtype, scores: bool) -> Any:
     loader: Any = AutoModelForSequenceClassification if scores else AutoModel
     if not scores and "t5" in config.model_type:  # only the encoder embeds
         loader = AutoModelForTextEncoding
-    saved = _adapter_weights(source)
+    path = adapter_weights(source.adapter) if source.adapter else None
+    saved = load_file(path) if path else {}
     heads = [w for name, w in saved.items() if name.endswith(HEAD_WEIGHTS)]
     if scores and heads and len(heads[0]) != config.num_labels:
         config.num_labels = len(heads[0])
@@ -51,21 +50,13 @@ def load_network(source: Source, dtype: torch.dtype, scores: bool) -> Any:
             f"{source.name} lacks {len(missing)} of the weights that this task_type needs, "
             f"such as {min(missing)}."
         )
-    if source.adapter:
+    if path:
         from peft import PeftModel
 
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
-            network = PeftModel.from_pretrained(network, source.adapter).merge_and_unload()
+            network = PeftModel.from_pretrained(network, path.parent).merge_and_unload()
     return network.eval().requires_grad_(False)
-
-
-def _adapter_weights(source: Source) -> dict[str, Tensor]:
-    if not source.adapter:
-        return {}
-    if not (path := find_file(source.adapter, ADAPTER_WEIGHTS)):
-        raise StropError(f"The adapter {source.adapter} has no {ADAPTER_WEIGHTS}.")
-    return load_file(path)
 
 
 def count_positions(network: Any) -> int:
