@@ -18,43 +18,50 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import Visitor, chromium, web_ui
 
 Options = dict[str, Any]
-TRAINING = {"model": "models/base", "dataset": "data/rows.jsonl", "max_steps": 1}
-SAMPLING = {"max_completion_length": 16, "reward_funcs": "data/rewards.py:letters"}
-JOBS: dict[str, tuple[str, Options]] = {
-    "sft": ("train", TRAINING | {"stage": "sft", "batch_size": 16}),
-    "grpo": ("train", TRAINING | {"stage": "grpo", "batch_size": 2} | SAMPLING),
-    "eval": ("eval", {"model": "runs/tuned"}),
-    "export": ("export", {"model": "runs/tuned"}),
-}
 REWARD = "def letters(completions, **_):\n    return [len(set(c)) for c in completions]\n"
 NUMBERS = count()
 
 
 def main() -> None:
-    arguments = common_parser(__doc__).parse_args()
+    parser = common_parser(__doc__)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the work of each job")
+    arguments = parser.parse_args()
     os.environ.update(QUIET)
     with tempfile.TemporaryDirectory() as name:
-        prepare(folder := Path(name), arguments.data, arguments.model)
+        prepare(folder := Path(name), arguments.data, arguments.model, arguments.scale)
         print("| Job | Python, s | Command, s | Web UI, s |\n|---|--:|--:|--:|")
         with web_ui(folder, "--model_dir", "models") as ui, chromium() as browser:
-            for title, job in JOBS.items():
+            for title, job in jobs(arguments.scale).items():
                 times = [from_python(folder, *job), from_the_command(folder, *job)]
                 times.append(from_the_page(visitor := Visitor(browser, ui.url), *job))
                 visitor.page.close()
                 print(f"| `{title}` |", *(f"{one:.1f} |" for one in times), flush=True)
 
 
-def prepare(folder: Path, data: Path, model: str) -> None:
+def jobs(scale: int) -> dict[str, tuple[str, Options]]:
+    training = {"model": "models/base", "dataset": "data/rows.jsonl", "max_steps": 1}
+    sampling = {"max_completion_length": 16 * scale, "reward_funcs": "data/rewards.py:letters"}
+    return {
+        "sft": ("train", training | {"stage": "sft", "batch_size": 16, "max_steps": scale}),
+        "grpo": ("train", training | {"stage": "grpo", "batch_size": 2} | sampling),
+        "eval": ("eval", {"model": "runs/tuned"}),
+        "export": ("export", {"model": "runs/tuned"}),
+    }
+
+
+def prepare(folder: Path, data: Path, model: str, scale: int) -> None:
     """It ends with runs that compile the kernels, and leave a model to evaluate and export."""
     from huggingface_hub import snapshot_download  # it reads its variables on import
 
     (folder / "data").mkdir()
-    (folder / "data/rows.jsonl").write_bytes(b"\n".join(data.read_bytes().splitlines()[:64]))
+    rows = data.read_bytes().splitlines()[: 64 * scale]
+    (folder / "data/rows.jsonl").write_bytes(b"\n".join(rows))
     (folder / "data/rewards.py").write_text(REWARD)
     files = ["*.json", "*.safetensors", "*.txt"]
     snapshot_download(model, allow_patterns=files, local_dir=folder / "models/base")
-    from_the_command(folder, *JOBS["grpo"])
-    from_the_command(folder, "train", JOBS["sft"][1] | {"val_size": 8, "output_dir": "runs/tuned"})
+    from_the_command(folder, *jobs(1)["grpo"])
+    kept = {"val_size": 8 * scale, "output_dir": "runs/tuned"}
+    from_the_command(folder, "train", jobs(1)["sft"][1] | kept)
 
 
 def from_python(folder: Path, command: str, options: Options) -> float:
