@@ -127,8 +127,8 @@ class RunWriter:
                 target.parent.mkdir(exist_ok=True)
                 _remove(draft)  # left by a job that was killed
                 yield draft
-                for path in filter(Path.is_file, draft.rglob("*")) if draft.is_dir() else ():
-                    _sync(path)
+                if draft.is_dir():
+                    sync_folder(draft)
                 if target.is_dir():
                     _remove(former)
                     target.replace(former)
@@ -170,6 +170,11 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
+
+
+def sync_folder(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        _sync(path)
 
 
 def _sync(path: Path) -> None:

@@ -36,7 +36,7 @@ def read_csv(file: TextIO, name: str, spelling: Spelling) -> Iterator[Row]:
         for line in chain(head[above:], rest):
             if (size := size + len(line)) > MOST_ROW_CHARACTERS:  # a row may have many lines
                 raise too_large(place, "that its quotation marks are closed")
-            yield line
+            yield line.removeprefix("\ufeff")  # each of several joined files may start with one
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
@@ -53,7 +53,7 @@ def read_csv(file: TextIO, name: str, spelling: Spelling) -> Iterator[Row]:
             ) from None
         if not header:
             header = _header(cells, place)
-        elif "".join(cells).strip() and not _repeats(header, cells):
+        elif "".join(cells).strip() and [cell.strip() for cell in cells] != header:
             yield _row(header, cells, place, delimiter)
 
 
@@ -93,11 +93,6 @@ def _header(cells: list[str], place: str) -> list[str]:
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise StropError(f"{place}: the header has the column '{twice[0]}' twice.")
     return names
-
-
-def _repeats(header: list[str], cells: list[str]) -> bool:
-    """As in files that were joined, each with its byte order mark."""
-    return [cell.strip().strip('\ufeff"') for cell in cells] == header
 
 
 def _row(header: list[str], cells: list[str], place: str, delimiter: str) -> Row:

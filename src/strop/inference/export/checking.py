@@ -46,6 +46,7 @@ class Probe:
     @torch.no_grad()
     def outputs(self, network: Any, head: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """For each token, the scores of a head, or else the logits less their mean."""
+        # Not `vocabulary_size`, whose look at the embeddings would round them once more.
         ids = self.token_ids.clamp(max=network.config.get_text_config().vocab_size - 1)
         if head:
             return head(network.base_model(input_ids=ids, use_cache=False).last_hidden_state[0])

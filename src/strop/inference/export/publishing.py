@@ -13,6 +13,7 @@ from strop.console import say
 from strop.errors import StropError, writing
 from strop.runs.locking import locked_folder
 from strop.runs.source import Source
+from strop.runs.writer import sync_folder
 
 # Whether a runtime would take a file for part of the model.
 Claims = Callable[[Path], bool]
@@ -55,15 +56,9 @@ def publishing(folder: Path, claims: Claims, may_move: bool) -> Iterator[Path]:
 def syncing(draft: Path) -> Iterator[None]:
     """The disk catches up with what is written so far, while the block reads it."""
     with ThreadPoolExecutor(1) as thread:
-        synced = thread.submit(_sync, draft)
+        synced = thread.submit(sync_folder, draft)
         yield
         synced.result()
-
-
-def _sync(draft: Path) -> None:
-    for path in filter(Path.is_file, draft.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
 
 
 def _in_the_way(folder: Path, claims: Claims, names: set[str], may_move: bool) -> list[Path]:
@@ -77,7 +72,7 @@ def _in_the_way(folder: Path, claims: Claims, names: set[str], may_move: bool) -
 
 
 def _move_in(folder: Path, claims: Claims, may_move: bool) -> None:
-    _sync(folder / _DRAFT)
+    sync_folder(folder / _DRAFT)
     files = sorted((folder / _DRAFT).iterdir(), key=lambda path: path.name in _ENTRY_POINTS)
     taken = _in_the_way(folder, claims, {path.name for path in files}, may_move)
     taken.sort(key=lambda path: path.name not in _ENTRY_POINTS)
